@@ -1,0 +1,57 @@
+BIN := .venv/bin
+UV := $(shell command -v uv || echo .tools/uv/bin/uv)
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: setup demo test lint proto lock tools bench-setup bench bench-routing bench-batch soak fuzz
+
+setup: .venv/installed
+
+$(UV):
+	python3 -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+.venv/installed: requirements.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '>=3.11' .venv
+	$(UV) pip install --quiet --python .venv --constraint requirements.lock --editable '.[envoy,tracing]' --group dev
+	touch $@
+
+demo: setup
+	$(BIN)/extproc demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: setup
+	scripts/generate-stubs .
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --all-extras \
+		--group dev --group bench pyproject.toml --output-file requirements.lock
+
+# The real servers that the tests run against.
+tools: setup
+	scripts/install-tools
+
+bench-setup: setup
+	$(UV) pip install --quiet --python .venv --constraint requirements.lock --group bench
+
+bench: bench-setup
+	$(BIN)/python -m bench.overhead $(ARGS)
+
+bench-routing: bench-setup
+	$(BIN)/python -m bench.routing $(ARGS)
+
+bench-batch: setup
+	$(BIN)/python -m bench.batch $(ARGS)
+
+soak: setup
+	$(BIN)/python -m bench.soak $(ARGS)
+
+fuzz: bench-setup
+	$(BIN)/python -m bench.fuzz $(ARGS)

@@ -1,0 +1,78 @@
+"""The config in force, and its reloading."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from extproc.config.loading import ConfigError, parse_config, read_file
+from extproc.config.schema import Config
+
+POLL_SECONDS = 0.5
+# Read once, at start-up.
+RESTART_KEYS = (
+    *("listen", "grpc_listen", "api_listen", "admin_listen", "data_dir", "database", "valkey", "replicas"),
+    *("tls", "tracing", "kubernetes"),
+)
+
+log = structlog.get_logger()
+
+
+class LiveConfig:
+    """Read `current` at each use: a reload replaces it whole."""
+
+    def __init__(
+        self, config: Config, path: Path | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        self.current = config
+        self.path = path
+        self.overrides = dict(overrides or {})
+        self.last_reload_ok = True
+        self._subscribers: list[Callable[[], None]] = []
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._subscribers.append(on_change)
+
+    def replace(self, config: Config) -> None:
+        self.current = config
+        for on_change in self._subscribers:
+            on_change()
+
+    async def follow_file(self) -> None:
+        """Polls the content, which sees through a ConfigMap's symlink swap and any editor's way of saving."""
+        if self.path is None:
+            return
+        previous: bytes | str | None = None
+        applied: bytes | str | None = None
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                seen: bytes | str = await asyncio.to_thread(read_file, self.path)
+            except ConfigError as error:
+                seen = str(error)
+            # Two equal reads, so that a half-written file is not taken for the new config.
+            if seen == previous and seen != applied:
+                applied = seen
+                await self._reload(seen)
+            previous = seen
+
+    async def _reload(self, text_or_error: bytes | str) -> None:
+        try:
+            if isinstance(text_or_error, str):
+                raise ConfigError(text_or_error)
+            config = await asyncio.to_thread(parse_config, text_or_error, self.overrides, str(self.path))
+            if not text_or_error.strip() and config != self.current:
+                raise ConfigError(f"{self.path}: the file is empty; write {{}} to clear every setting")
+        except ConfigError as error:
+            self.last_reload_ok = False
+            log.error("config not reloaded; the old one stays in force", error=str(error))
+            return
+        self.last_reload_ok = True
+        if config == self.current:
+            return
+        if waiting := [key for key in RESTART_KEYS if getattr(config, key) != getattr(self.current, key)]:
+            log.warning("some changed settings take effect only after a restart", settings=waiting)
+        self.replace(config)
+        log.info("config reloaded")

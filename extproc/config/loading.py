@@ -1,0 +1,123 @@
+"""Turns a YAML file into a Config, or into an error that names the key and its line."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from extproc.config.schema import MIB, Config
+
+MAX_FILE_BYTES = 8 * MIB
+MAX_VALUES = 500_000
+MAX_DEPTH = 20
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+class ConfigError(Exception):
+    pass
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: the file is over {MAX_FILE_BYTES // MIB} MiB")
+    return text
+
+
+def load_config(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
+    return parse_config(read_file(path) if path else b"", overrides, str(path or "settings"))
+
+
+def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source: str = "config") -> Config:
+    """`overrides` holds top-level keys from flags and the environment, which beat the file."""
+    overrides = overrides or {}
+    lines: dict[str, int] = {}
+    try:
+        _check_depth(text)
+        document = _read_document(text, lines)
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): that quotes the line, which may hold a secret.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line}: {error.context or 'invalid YAML'}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{source}: the file is not text in UTF-8, or in UTF-16 with a BOM") from None
+    try:
+        return msgspec.convert({**document, **overrides}, Config, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).partition(" - at `$")
+        place = place.rstrip("`")
+        if unknown := re.match(r"Object contains unknown field `(.*)`", cause):
+            cause, place = "unknown key", f"{place}.{unknown[1]}"
+        overridden = re.split(r"[.\[]", place.lstrip("."))[0] in overrides
+        where = "flag or variable" if overridden else source
+        if not overridden and place and place in lines:
+            where += f", line {lines[place]}"
+        raise ConfigError(": ".join(filter(None, (where, place.lstrip("."), cause)))) from None
+
+
+def _problem(message: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError("invalid config", None, message, mark)
+
+
+def _check_depth(text: bytes) -> None:
+    """Runs before the tree is built, because libyaml's builder overflows the C stack."""
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise _problem(f"nested more than {MAX_DEPTH} deep", event.start_mark)
+
+
+def _read_document(text: bytes, lines: dict[str, int]) -> dict[str, Any]:
+    """Plain values, with each place's line noted in `lines`.
+
+    Scalars stay strings until the schema types them, so `name: no` or `model: 3.10` mean what they say.
+    A key with no value counts as absent.
+    """
+    remaining = MAX_VALUES
+
+    def read(node: yaml.Node, place: str, depth: int) -> Any:
+        nonlocal remaining
+        remaining -= 1
+        if remaining < 0 or depth > MAX_DEPTH:
+            raise _problem(f"more than {MAX_VALUES} values, or an anchor that holds itself", node.start_mark)
+        lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [read(item, f"{place}[{index}]", depth + 1) for index, item in enumerate(node.value)]
+        if not isinstance(node, yaml.MappingNode):
+            if node.tag.endswith(":int"):
+                return node.value.replace("_", "")
+            return None if node.tag.endswith(":null") else node.value
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _problem("a key must be a name", key.start_mark)
+            if key.tag == _MERGE:
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise _problem("`<<` takes a mapping", key.start_mark)
+                    merged = read(base, place, depth + 1) | merged
+                continue
+            if key.value in own:
+                raise _problem(f"the key `{key.value}` appears twice", key.start_mark)
+            lines[f"{place}.{key.value}"] = key.start_mark.line + 1
+            own[key.value] = read(value, f"{place}.{key.value}", depth + 1)
+        return {key: value for key, value in (merged | own).items() if value is not None}
+
+    roots = [root for root in yaml.compose_all(text, _Loader) if not root.tag.endswith(":null")]
+    if not roots:
+        return {}
+    if len(roots) > 1 or not isinstance(roots[0], yaml.MappingNode):
+        raise _problem("the file must be one mapping, with keys such as `pools`", roots[-1].start_mark)
+    document: dict[str, Any] = read(roots[0], "", 0)
+    return document

@@ -1,0 +1,295 @@
+"""Every setting, with its default. Keys are camelCase in the file. docs/configuration.md explains each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from extproc.domain.address import split_address
+
+MIB = 1024 * 1024
+DEFAULT_NAME = "default"
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=30 * 86400)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+# Pool names become Envoy cluster names, file names and header values.
+PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
+TenantName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,128}\Z")]
+Period = Literal["minute", "hour", "day", "month"]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True, rename="camel", dict=True):
+    pass
+
+
+def _require_unique(what: str, values: Iterable[str]) -> None:
+    for value, times in Counter(values).items():
+        if times > 1:
+            raise ValueError(f"the {what} `{value}` appears {times} times")
+
+
+def _require_one_of(**choices: object) -> None:
+    if sum(value is not None for value in choices.values()) != 1:
+        raise ValueError("set exactly one of " + ", ".join(f"`{name}`" for name in choices))
+
+
+def _require_amounts(*amounts: Decimal | None) -> None:
+    if any(amount is not None and not (amount.is_finite() and 0 <= amount <= 10**6) for amount in amounts):
+        raise ValueError("an amount of money must be between 0 and 1000000")
+
+
+class Pool(Section, frozen=True):
+    name: PoolName
+    selector: Annotated[str, Meta(min_length=1)] | None = None
+    inference_pool: Name | None = None
+    endpoints: tuple[str, ...] | None = None
+    namespace: Name | None = None
+    ports: Annotated[tuple[Port, ...], Meta(min_length=1)] = (8000,)
+    models: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require_one_of(selector=self.selector, inferencePool=self.inference_pool, endpoints=self.endpoints)
+        for endpoint in self.endpoints or ():
+            split_address(endpoint)
+
+
+class Target(Section, frozen=True):
+    model: Name
+    weight: Count = 1
+
+
+class Alias(Section, frozen=True):
+    name: Name
+    targets: tuple[Target, ...]
+
+    def __post_init__(self) -> None:
+        if not any(target.weight for target in self.targets):
+            raise ValueError("an alias needs a target with a weight above 0")
+
+
+class Price(Section, frozen=True):
+    """Currency units for a million tokens."""
+
+    model: Name
+    input: Decimal = Decimal(0)
+    output: Decimal = Decimal(0)
+    cached_input: Decimal | None = None
+
+    def __post_init__(self) -> None:
+        _require_amounts(self.input, self.output, self.cached_input)
+
+
+class Limit(Section, frozen=True):
+    requests: Count | None = None
+    tokens: Count | None = None
+    spend: Decimal | None = None
+    concurrent: Count | None = None
+    per: Period | None = None
+    report_only: bool = False
+
+    def __post_init__(self) -> None:
+        _require_one_of(
+            requests=self.requests, tokens=self.tokens, spend=self.spend, concurrent=self.concurrent
+        )
+        _require_amounts(self.spend)
+        if (self.per is None) == (self.concurrent is None):
+            raise ValueError("`requests`, `tokens` and `spend` need `per`; `concurrent` takes none")
+
+
+class Key(Section, frozen=True):
+    hash: str
+    name: TenantName | None = None
+
+    def __post_init__(self) -> None:
+        # The message leaves the value out: it may be a key pasted by mistake.
+        if not re.fullmatch(r"sha256:[0-9a-fA-F]{64}", self.hash):
+            raise ValueError("a key must be `sha256:` and 64 hex digits, as `extproc key` prints it")
+
+
+class TenantRules(Section, frozen=True, kw_only=True):
+    priority: int = 0
+    limits: tuple[Limit, ...] = ()
+    models: tuple[Name, ...] | None = None
+    suspended: bool = False
+
+
+class Tenant(TenantRules, frozen=True):
+    name: TenantName
+    keys: tuple[str | Key, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.key_names()
+
+    def key_names(self) -> list[tuple[str, str]]:
+        """Each key's hex digest and name. A key without a name goes by the start of its digest."""
+        keys = [Key(key) if isinstance(key, str) else key for key in self.keys]
+        digests = [key.hash.removeprefix("sha256:").lower() for key in keys]
+        return [(digest, key.name or digest[:8]) for digest, key in zip(digests, keys, strict=True)]
+
+
+class Requests(Section, frozen=True):
+    max_body_bytes: Annotated[int, Meta(ge=1024, le=1024 * MIB)] = 32 * MIB
+    max_buffered_bytes: Positive = 256 * MIB
+    deadline_seconds: Seconds | None = None
+    continuous_usage: bool = False
+    default_max_tokens: Positive = 1024
+
+
+class Routing(Section, frozen=True):
+    policy: Literal["cache-aware", "least-requests", "round-robin"] = "cache-aware"
+    fallbacks: Annotated[int, Meta(ge=0, le=10)] = 2
+
+
+class Admission(Section, frozen=True):
+    max_requests_per_endpoint: Positive | None = None
+    max_queued: Count = 1000
+    max_queued_bytes: Count = 128 * MIB
+    max_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 30
+    overflow: Literal["send", "reject"] = "send"
+
+
+class Metrics(Section, frozen=True):
+    max_label_values: Count = 100
+
+
+class Log(Section, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    requests: bool = True
+    text: bool = False
+
+
+class Recorder(Section, frozen=True):
+    per_model: Count = 10
+    failures: Count = 100
+    max_bytes: Positive = 64 * MIB
+    max_body_bytes: Positive = 2 * MIB
+
+
+class Ledger(Section, frozen=True):
+    enabled: bool = True
+    retention_days: Positive = 400
+
+
+class Batches(Section, frozen=True):
+    enabled: bool = True
+    quota_bytes: Positive = 10 * 1024 * MIB
+    max_concurrent_lines: Positive = 1024
+    store_responses: bool = False
+
+
+class Tracing(Section, frozen=True):
+    endpoint: str | None = None
+    sample_ratio: Annotated[float, Meta(ge=0, le=1)] = 1
+
+
+class Tls(Section, frozen=True):
+    self_signed: bool = False
+    cert_file: str | None = None
+    key_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("`certFile` and `keyFile` go together")
+        if self.self_signed and self.cert_file:
+            raise ValueError("set `selfSigned` or `certFile`, not both")
+
+
+class Kubernetes(Section, frozen=True):
+    strict_certificates: bool = True
+
+
+class Drain(Section, frozen=True):
+    delay_seconds: Annotated[float, Meta(ge=0)] = 0
+    timeout_seconds: Seconds = 900
+
+
+class Config(Section, frozen=True):
+    pools: tuple[Pool, ...] = ()
+    models: tuple[Alias, ...] = ()
+    tenants: tuple[Tenant, ...] = ()
+    tenant_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")] | None = None
+    tenant_defaults: TenantRules = TenantRules()
+    prices: tuple[Price, ...] = ()
+    currency: Annotated[str, Meta(pattern=r"^[a-z]{3}\Z")] = "usd"
+    passthrough_paths: tuple[Annotated[str, Meta(pattern=r"^/")], ...] = ()
+    meter_only: bool = False
+    debug_headers: bool = False
+    record_bodies: bool = False
+    upstream_api_key: Annotated[str, Meta(pattern=r"^[ -~]+\Z")] | None = None
+
+    requests: Requests = Requests()
+    routing: Routing = Routing()
+    admission: Admission = Admission()
+    metrics: Metrics = Metrics()
+    log: Log = Log()
+    recorder: Recorder = Recorder()
+    ledger: Ledger = Ledger()
+    batches: Batches = Batches()
+    tracing: Tracing = Tracing()
+    tls: Tls = Tls()
+    kubernetes: Kubernetes = Kubernetes()
+    drain: Drain = Drain()
+
+    listen: str = "127.0.0.1:8080"
+    grpc_listen: str = "127.0.0.1:9002"
+    api_listen: str = "127.0.0.1:8081"
+    admin_listen: str = "127.0.0.1:9090"
+    admin_token: str | None = None
+    data_dir: str | None = None
+    database: str | None = None
+    valkey: str | None = None
+    replicas: Annotated[int, Meta(ge=1, le=64)] = 1
+
+    def __post_init__(self) -> None:
+        _require_unique("pool", (pool.name for pool in self.pools))
+        _require_unique("alias", (alias.name for alias in self.models))
+        _require_unique("tenant", (tenant.name for tenant in self.tenants))
+        _require_unique("priced model", (price.model for price in self.prices))
+        _require_unique("key hash", (digest for tenant in self.tenants for digest, _ in tenant.key_names()))
+        if self.tenant_header and self.keys:
+            raise ValueError("tenants come from `keys` or from `tenantHeader`, not both")
+        for address in (self.listen, self.grpc_listen, self.api_listen, self.admin_listen):
+            split_address(address)
+
+    @cached_property
+    def keys(self) -> dict[str, tuple[Tenant, str]]:
+        """The tenant and the key's name for each key digest."""
+        return {digest: (tenant, name) for tenant in self.tenants for digest, name in tenant.key_names()}
+
+    @cached_property
+    def tenants_by_name(self) -> dict[str, Tenant]:
+        return {tenant.name: tenant for tenant in self.tenants}
+
+    @cached_property
+    def aliases(self) -> dict[str, Alias]:
+        return {alias.name: alias for alias in self.models}
+
+    @cached_property
+    def prices_by_model(self) -> dict[str, Price]:
+        return {price.model: price for price in self.prices}
+
+    @cached_property
+    def model_names(self) -> frozenset[str]:
+        """Every model or alias that the file names."""
+        targets = (target.model for alias in self.models for target in alias.targets)
+        pooled = (model for pool in self.pools for model in pool.models)
+        return frozenset((*self.aliases, *self.prices_by_model, *targets, *pooled))
+
+    @cached_property
+    def identifies_tenants(self) -> bool:
+        return bool(self.keys or self.tenant_header)
+
+    @cached_property
+    def enforcing(self) -> bool:
+        limited = any(rules.limits for rules in (self.tenant_defaults, *self.tenants))
+        return not self.meter_only and (self.identifies_tenants or limited or bool(self.prices))
+
+    def rules_for(self, tenant: str) -> TenantRules:
+        return self.tenants_by_name.get(tenant, self.tenant_defaults)

@@ -1,0 +1,118 @@
+"""What is known of a request: how it arrived, where it went and how it ended."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Operation = Literal["chat", "text_completion", "responses", "embeddings", "rerank", "other"]
+# The shape of an API's replies. Anthropic messages are the operation `chat` in a dialect of their own.
+Dialect = Literal["chat", "completions", "responses", "messages", "plain"]
+Result = Literal["ok", "client_error", "server_error", "rejected", "aborted"]
+
+# Money is an integer count of billionths of the currency's unit.
+NANOS_PER_UNIT = 10**9
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """`input` includes `cached_input` and `output` includes `reasoning`. None means not reported."""
+
+    input: int = 0
+    output: int = 0
+    cached_input: int | None = None
+    reasoning: int | None = None
+    source: Literal["reported", "estimated"] = "reported"
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output
+
+
+class Candidate(Struct, frozen=True):
+    """One endpoint that a pick weighed. The terms add up to the cost."""
+
+    endpoint: str
+    cost: float
+    matched_tokens: int = 0
+    terms: Mapping[str, float] = {}
+
+
+class Pick(Struct, frozen=True):
+    """Where a request was sent, and why. Endpoints are HOST:PORT."""
+
+    pool: str
+    endpoint: str
+    reason: str
+    fallbacks: tuple[str, ...] = ()  # in the same pool, in the order Envoy should try them
+    prompt_tokens: int = 0
+    matched_tokens: int = 0
+    considered: int = 1
+    candidates: tuple[Candidate, ...] = ()  # the cheapest few, the winner first
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What is known before the reply. Holds no prompt text and no credentials."""
+
+    id: str  # ours; a client's x-request-id is not unique
+    received_at: float  # Unix time
+    method: str
+    path: str  # without the query, which may hold a key
+    operation: Operation
+    dialect: Dialect
+    tenant: str
+    key_name: str = ""
+    model: str = ""  # as the client asked; empty if it named none
+    served_model: str = ""  # after aliases
+    stream: bool = False
+    batch: bool = False
+    parameters: Mapping[str, Any] = {}  # sampling parameters: numbers and flags only
+    body_bytes: int = 0
+    user_agent: str = ""
+    client_request_id: str = ""
+    traceparent: str = ""
+    tracestate: str = ""
+
+
+class Body(Struct, frozen=True):
+    """The start of a body, and its true size."""
+
+    data: bytes
+    size: int
+    is_event_stream: bool = False
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """A settled request. Every request yields exactly one; metrics, ledger, recorder and log only read it."""
+
+    request: Request
+    result: Result
+    status: int  # 408 if the client left before any reply
+    model: str  # the served model, which is what is billed
+    usage: Usage | None = None  # None if there is nothing to count
+    cost: int = 0  # nanos
+    pick: Pick | None = None
+    pool: str = ""
+    endpoint: str = ""  # the one that answered, which after a retry is not the pick
+    response_id: str = ""
+    response_model: str = ""
+    finish_reasons: tuple[str, ...] = ()
+    error_type: str = ""
+    error_code: str = ""
+    duration: float = 0  # seconds since arrival, like the two below
+    queued: float = 0
+    first_token: float | None = None  # streams only
+    prompt: Body | None = None  # only with `log.text`
+    reply: Body | None = None  # as the client got it; only with `recordBodies` or `log.text`
+
+
+class Refusal(Exception):
+    """An error of our own making. It reaches the client as JSON in the shape of the API it called."""
+
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.headers = dict(headers or {})
