@@ -1,0 +1,1 @@
+"""Reading and editing the bytes of each API, with no I/O."""

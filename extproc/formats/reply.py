@@ -1,0 +1,70 @@
+"""What the readers of streamed and of whole replies have in common."""
+
+import re
+from abc import ABC, abstractmethod
+
+import msgspec
+from msgspec import Struct
+
+from extproc.domain.values import Dialect
+from extproc.formats.chat import ChatReading
+from extproc.formats.jsonbytes import fields, set_member
+from extproc.formats.messages import MessagesReading
+from extproc.formats.reading import Reading
+from extproc.formats.request import BYTES_PER_TOKEN
+from extproc.formats.responses import ResponsesReading
+
+READINGS: dict[Dialect, type[Reading]] = {
+    "chat": ChatReading,
+    "completions": ChatReading,
+    "plain": ChatReading,
+    "responses": ResponsesReading,
+    "messages": MessagesReading,
+}
+
+
+def text_pattern(*keys: str) -> re.Pattern[bytes]:
+    """Finds the non-empty strings under these keys, without decoding the JSON around them."""
+    return re.compile(rb'"(?:%s)"\s*:\s*"((?:[^"\\]++|\\.)++)"' % "|".join(keys).encode())
+
+
+class Edits(Struct, frozen=True):
+    """Changes that undo, in the reply, those made to the request."""
+
+    alias: str = ""
+    hide_usage: bool = False
+    hide_running_usage: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.alias or self.hide_usage or self.hide_running_usage)
+
+
+class ReplyReader(ABC):
+    """Takes a reply's chunks, however they are cut. Without edits it holds nothing back."""
+
+    def __init__(self, reading: Reading, edits: Edits) -> None:
+        self.reading = reading
+        self.output_estimate = 0
+        self.problem = ""  # why some of the reply could not be read
+        self._edits = edits
+        self._editing = bool(edits)
+        self._alias = msgspec.json.encode(edits.alias) if edits.alias else b""
+
+    @abstractmethod
+    def feed(self, chunk: bytes) -> bytes:
+        """What to send on: the very same object if nothing changes."""
+
+    @abstractmethod
+    def finish(self) -> bytes:
+        """The reply has ended. Gives whatever was still held."""
+
+    def _estimate_output(self, pieces: list[bytes]) -> None:
+        for piece in pieces:
+            self.output_estimate += len(piece) // BYTES_PER_TOKEN or 1
+
+    def _restore_alias(self, document: bytes) -> bytes:
+        """Only where the API names the model: the same name may stand in text or in a tool's arguments."""
+        key = self.reading.envelope
+        if key and (inner := bytes(fields(document).get(key, b""))).startswith(b"{"):
+            return set_member(document, key, set_member(inner, "model", self._alias, add=False))
+        return set_member(document, "model", self._alias, add=False)

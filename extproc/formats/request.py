@@ -1,0 +1,135 @@
+"""What a request's body asks for, and the two edits that we make to it."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from extproc.formats.jsonbytes import fields, members, set_member, small_value, text
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_MEDIA_ITEM = 1000
+MAX_COUNT = 10**7
+
+# In the order that chat templates lay them out, which is the order that a prefix cache sees.
+_PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
+_OUTPUT_LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_PARAMETER_KEYS = frozenset(
+    ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
+).union(("repetition_penalty", "logprobs", *_OUTPUT_LIMIT_KEYS))
+# vLLM reads flags as pydantic does.
+_TRUE_WORDS = ("true", "1", "on", "t", "y", "yes")
+
+_MEDIA_SAMPLE_STRIDE = 8192
+_BASE64_RUN = re.compile(rb"[A-Za-z0-9+/\\]{128}")
+_MEDIA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=\\]{1024,}+')
+_TOKEN_IDS = re.compile(rb"\[\s*(?:\[\s*)?\d")
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+
+
+class Ask(Struct, kw_only=True):
+    """Read as best we can: a field of the wrong type counts as absent, and is the server's to refuse."""
+
+    model: str = ""
+    stream: bool = False
+    wants_usage: bool = False
+    wants_running_usage: bool = False
+    choices_per_prompt: int = 1
+    prompts: int = 1
+    max_tokens: int | None = None
+    prompt: Sequence[memoryview] = ()
+    prompt_tokens: int = 0  # estimated
+    cache_salt: bytes = b""
+    previous_response_id: str = ""
+    background: bool = False
+    parameters: dict[str, Any] = {}
+
+    @property
+    def choices(self) -> int:
+        return self.choices_per_prompt * self.prompts
+
+
+def read_request(body: bytes) -> Ask:
+    """Raises InvalidJson unless the body is a JSON object."""
+    found = fields(body)
+    settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
+    options = small_value(found.get("stream_options"))
+    options = options if isinstance(options, dict) else {}
+    output_limits = [limit for key in _OUTPUT_LIMIT_KEYS if (limit := _count(settings.get(key)))]
+    prompt = [memoryview(found[key]) for key in _PROMPT_KEYS if key in found]
+    return Ask(
+        model=text(small_value(found.get("model")), 512),
+        stream=_flag(small_value(found.get("stream"))),
+        wants_usage=_flag(options.get("include_usage")),
+        wants_running_usage=_flag(options.get("continuous_usage_stats")),
+        choices_per_prompt=_count(settings.get("n")) or 1,
+        prompts=_count_prompts(found.get("prompt")),
+        max_tokens=max(output_limits, default=None),
+        prompt=prompt,
+        prompt_tokens=sum(map(estimate_tokens, prompt)),
+        cache_salt=bytes(found.get("cache_salt", b"")),
+        previous_response_id=text(small_value(found.get("previous_response_id"))),
+        background=_flag(small_value(found.get("background"))),
+        parameters={key: value for key, value in settings.items() if _is_plain_number(value)},
+    )
+
+
+def repeats_model(body: bytes) -> bool:
+    return sum(member.key == "model" for member in members(body)) > 1
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    return set_member(body, "model", msgspec.json.encode(model))
+
+
+def with_stream_options(body: bytes, *names: str) -> bytes:
+    """Turns the options on and keeps their siblings. Options of the wrong type are left for the server."""
+    options = bytes(fields(body).get("stream_options", b"null"))
+    if options == b"null":
+        options = b"{}"
+    if not options.startswith(b"{"):
+        return body
+    for name in names:
+        options = set_member(options, name, b"true")
+    return set_member(body, "stream_options", options)
+
+
+def estimate_tokens(value: memoryview) -> int:
+    if _TOKEN_IDS.match(value):
+        return bytes(value).count(b",") + 1
+    size, media_items = len(value), 0
+    # Searching a long prompt for media costs as much as parsing it, so a few samples decide whether to.
+    if any(_BASE64_RUN.match(value, at) for at in range(2048, size, _MEDIA_SAMPLE_STRIDE)):
+        for match in _MEDIA.finditer(value):
+            size -= match.end() - match.start()
+            media_items += 1
+    return math.ceil(size / BYTES_PER_TOKEN) + media_items * TOKENS_PER_MEDIA_ITEM
+
+
+def _flag(value: object) -> bool:
+    return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
+
+
+def _count(value: Any) -> int | None:
+    """A positive count. vLLM takes "8" and 8.0 for 8, so a limit must too."""
+    try:
+        number = int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return min(number, MAX_COUNT) if number > 0 else None
+
+
+def _count_prompts(prompt: Raw | None) -> int:
+    if prompt is None or not _SEVERAL_PROMPTS.match(prompt):
+        return 1
+    try:
+        return len(msgspec.json.decode(prompt, type=list[Raw]))
+    except (msgspec.DecodeError, RecursionError):
+        return 1
+
+
+def _is_plain_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 2**63

@@ -1,0 +1,92 @@
+"""Reads a reply of server-sent events. This is the per-token path: most chunks are only searched."""
+
+from extproc.domain.values import Refusal
+from extproc.formats import sse
+from extproc.formats.jsonbytes import InvalidJson, remove_member
+from extproc.formats.reading import Reading
+from extproc.formats.reply import Edits, ReplyReader, text_pattern
+
+_DELTA = text_pattern(
+    "content", "text", "reasoning", "reasoning_content", "arguments", "thinking", "partial_json"
+)
+# Responses events repeat the whole text when each part ends, under the keys above.
+_RESPONSES_DELTA = text_pattern("delta")
+
+
+class StreamReader(ReplyReader):
+    def __init__(self, reading: Reading, edits: Edits) -> None:
+        super().__init__(reading, edits)
+        self._framer = sse.Framer()
+        self._find_text = (_RESPONSES_DELTA if reading.envelope == "response" else _DELTA).findall
+        self._find_marker = reading.marker.search
+        self._has_events = False
+        self._has_noise = False
+        self._inside_event = False  # the client has the start of an event and not its end
+
+    @property
+    def is_cut_short(self) -> bool:
+        """No finish and no error so far, in a stream that we could read. Any other passes as it is."""
+        readable = not self._has_noise or (self._has_events and self.problem != "oversize")
+        return readable and not (self.reading.finished or self.reading.error)
+
+    def feed(self, chunk: bytes) -> bytes:
+        whole = self._framer.feed(chunk)
+        edited = self._read(whole) if whole else b""
+        if whole is not chunk and (spilled := self._framer.spill()):
+            self.problem, self._has_noise = "oversize", True
+            edited += spilled
+        return edited if self._editing else chunk
+
+    def finish(self) -> bytes:
+        rest = self._framer.flush()
+        if not rest:
+            return b""
+        edited = self._read(rest)
+        self._inside_event = True
+        return edited if self._editing else b""
+
+    def fail(self, refusal: Refusal) -> bytes:
+        """Ends the stream with an error that stands as an event of its own."""
+        return self.finish() + b"\n\n" * self._inside_event + self.reading.error_ending(refusal)
+
+    def _read(self, whole: bytes) -> bytes:
+        self._estimate_output(self._find_text(whole))
+        if self._has_events and not self._alias and not self._is_marked(whole):
+            return whole
+        try:
+            edited = b"".join([self._read_event(event) for event in sse.split_events(whole)])
+        except Exception:  # a fault of ours must not cost the client its bytes
+            self.problem, self._has_noise = "fault", True
+            return whole
+        return whole if edited == whole else edited
+
+    def _is_marked(self, events: bytes) -> bool:
+        return b"[DONE]" in events or b"error" in events or self._find_marker(events) is not None
+
+    def _read_event(self, event: bytes) -> bytes:
+        data = edited = sse.event_data(event)
+        try:
+            if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):
+                # Even an event that will not decode shows that this is a stream of ours, cut short.
+                self._has_events |= data.startswith(b"{")
+                usage_only = self.reading.read(data)
+                if usage_only and self._edits.hide_usage:
+                    return b""
+                if self._edits.hide_running_usage and not usage_only:
+                    edited = remove_member(edited, "usage")
+            if self._alias and b'"model"' in data:
+                edited = self._restore_alias(edited)
+        except InvalidJson:
+            self.problem, self._has_noise = self.problem or "invalid_json", True
+        return event if edited is data else sse.with_data(event, data, edited)
+
+    def _holds_json(self, event: bytes, data: bytes) -> bool:
+        """Takes in what an event says outside JSON: the end, an error by name, or mere noise."""
+        if data.strip() == b"[DONE]":
+            self.reading.finished = self.reading.closed = True
+            return False
+        if b"error" in event and (sse.event_name(event) == b"error" or event.startswith(b"error:")):
+            self.reading.note_error(None)
+        if not data and event.strip() and not event.lstrip().startswith((b":", b"event:", b"id:", b"retry:")):
+            self._has_noise = True
+        return bool(data)
