@@ -1,0 +1,1 @@
+"""One request's life: identify, resolve, admit, place, observe, settle."""

@@ -1,0 +1,28 @@
+"""The header names in the contract."""
+
+from collections.abc import Mapping
+from urllib.parse import quote
+
+DESTINATION = "x-gateway-destination-endpoint"
+POOL = "x-extproc-pool"
+TENANT = "x-extproc-tenant"
+# Ours to set: a client's own copy never survives.
+OWNED = (DESTINATION, POOL, TENANT)
+CREDENTIALS = ("authorization", "x-api-key")
+
+REQUEST_ID = "x-request-id"
+MODEL = "x-extproc-model"
+ENDPOINT = "x-extproc-endpoint"
+WENT_INTO_RESPONSE_HEADERS = "x-went-into-resp-headers"
+
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
+
+
+def header_text(value: str) -> str:
+    """Percent-encodes all but printable ASCII, so that a name cannot break or add a header."""
+    return value if value.isascii() and value.isprintable() else quote(value, safe=_PRINTABLE)
+
+
+def content_length(headers: Mapping[str, str]) -> int | None:
+    length = headers.get("content-length", "")
+    return int(length) if length.isdecimal() and len(length) < 20 else None

@@ -1,0 +1,1 @@
+"""The model servers: discovery, probes and the model catalog."""

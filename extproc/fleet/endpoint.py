@@ -1,0 +1,44 @@
+"""One port of one model server, and what its probes last said."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+ModelCard = dict[str, Any]
+
+
+class Member(Struct, frozen=True):
+    """A ready server as discovery sees it."""
+
+    uid: str  # the pod's UID; the address for a static endpoint
+    address: str  # IP:PORT
+    name: str
+    cordoned: bool = False
+
+
+class EngineLoad(Struct, frozen=True, kw_only=True):
+    """One reading of an engine's /metrics. None means that the engine does not say."""
+
+    read_at: float  # monotonic time at which the scrape began
+    waiting: float | None = None
+    running: float | None = None
+    cache_use: float | None = None  # 0 to 1
+    cache_tokens: int | None = None
+    adapters: frozenset[str] = frozenset()  # LoRA adapters in use
+    max_adapters: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Endpoint:
+    """Compared by identity. It outlives its place in the fleet for as long as a request holds it."""
+
+    key: str  # the same on every replica: pool, UID and address
+    pool: str
+    address: str
+    name: str = ""
+    cordoned: bool = False
+    engine: str = ""  # vllm, sglang, llama.cpp or tensorrt-llm; empty if not recognised
+    models: dict[str, ModelCard] = field(default_factory=dict)  # from /v1/models; adapters have a `parent`
+    load: EngineLoad | None = None
+    probed: bool = False  # the first probe has ended, well or badly

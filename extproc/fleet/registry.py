@@ -1,0 +1,45 @@
+"""The endpoints of every pool, as discovery last saw them."""
+
+from collections.abc import Callable, Iterable
+
+from extproc.fleet.endpoint import Endpoint, Member
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.pools: dict[str, dict[str, Endpoint]] = {}
+        self.endpoints: list[Endpoint] = []
+        self._by_address: dict[str, Endpoint] = {}
+        self._subscribers: list[Callable[[], None]] = []
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        """`on_change` runs when endpoints come or go, are cordoned, or list other models."""
+        self._subscribers.append(on_change)
+
+    def at(self, address: str) -> Endpoint | None:
+        return self._by_address.get(address)
+
+    def set_members(self, pool: str, members: Iterable[Member]) -> None:
+        """Replaces a pool's whole set. An endpoint that stays keeps its object, and so its state."""
+        before = self.pools.get(pool)
+        after: dict[str, Endpoint] = {}
+        cordon_changed = False
+        for member in members:
+            key = f"{pool}/{member.uid}/{member.address}"
+            endpoint = (before or {}).get(key) or Endpoint(key, pool, member.address, member.name)
+            cordon_changed |= endpoint.cordoned != member.cordoned
+            endpoint.cordoned = member.cordoned
+            after[key] = endpoint
+        if cordon_changed or after != before:
+            self.pools[pool] = after
+            self.changed()
+
+    def remove_pool(self, pool: str) -> None:
+        if self.pools.pop(pool, None) is not None:
+            self.changed()
+
+    def changed(self) -> None:
+        self.endpoints = [endpoint for pool in self.pools.values() for endpoint in pool.values()]
+        self._by_address = {endpoint.address: endpoint for endpoint in self.endpoints}
+        for on_change in self._subscribers:
+            on_change()

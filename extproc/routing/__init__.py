@@ -1,0 +1,1 @@
+"""Which endpoint gets a request, and when."""

@@ -1,0 +1,45 @@
+"""Keeps names that clients choose from making unlimited series."""
+
+from extproc.config import LiveConfig
+from extproc.config.schema import DEFAULT_NAME
+from extproc.fleet.catalog import Catalog
+
+OTHER = "other"
+UNNAMED = "unknown"
+MAX_LABEL_LENGTH = 256
+
+
+class Labels:
+    """First come, first served, up to the cap. Configured names always keep their label."""
+
+    def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
+        self._config, self._catalog = config, catalog
+        self._listed_models: set[str] = set()
+        self._unlisted_models: set[str] = set()
+        self._tenants: set[str] = set()
+        self._errors: set[str] = set()
+
+    def model(self, name: str, was_served: bool) -> str:
+        """Made-up names have a cap of their own, so that they cannot crowd out a model that pods list."""
+        if not name:
+            return UNNAMED
+        if name in self._listed_models or name in self._unlisted_models:
+            return name
+        if name in self._config.current.model_names:
+            return name
+        if self._catalog.knows(name):
+            return self._admit(self._listed_models, name)
+        return self._admit(self._unlisted_models, name) if was_served else OTHER
+
+    def tenant(self, name: str) -> str:
+        if name in self._config.current.tenants_by_name or name in (DEFAULT_NAME, UNNAMED):
+            return name
+        return self._admit(self._tenants, name)
+
+    def error(self, code: str) -> str:
+        return self._admit(self._errors, code)
+
+    def _admit(self, seen: set[str], value: str) -> str:
+        if len(seen) < self._config.current.metrics.max_label_values and len(value) <= MAX_LABEL_LENGTH:
+            seen.add(value)
+        return value if value in seen else OTHER

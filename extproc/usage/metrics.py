@@ -1,0 +1,85 @@
+"""The metrics that are billed from, and OpenTelemetry's GenAI histograms."""
+
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from extproc.domain.values import NANOS_PER_UNIT, Outcome
+from extproc.usage.labels import Labels
+
+_GEN_AI = ("gen_ai_operation_name", "gen_ai_request_model", "gen_ai_response_model")
+# The buckets that OpenTelemetry advises. Those for duration go on doubling, since generations run long.
+_TOKEN_BUCKETS = [4**power for power in range(14)]
+_DURATION_BUCKETS = [0.01 * 2**power for power in range(17)]
+_FIRST_TOKEN_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_PER_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+
+
+class UsageMetrics:
+    def __init__(self, registry: CollectorRegistry, labels: Labels) -> None:
+        self._labels = labels
+
+        def counter(name: str, help: str, *more_labels: str) -> Counter:
+            return Counter(name, help, ("model", "tenant", *more_labels), registry=registry)
+
+        def histogram(name: str, help: str, buckets: Sequence[float], *more_labels: str) -> Histogram:
+            return Histogram(name, help, (*_GEN_AI, *more_labels), registry=registry, buckets=buckets)
+
+        self._requests = counter("extproc_requests_total", "Settled requests.", "operation", "outcome")
+        self._tokens = counter(
+            "extproc_tokens_total",
+            "Tokens. input includes cached_input, and output includes reasoning.",
+            "type",
+            "source",
+        )
+        self._cost = counter("extproc_cost_total", "Priced usage, in units of the configured currency.")
+        self._token_usage = histogram(
+            "gen_ai_client_token_usage", "Tokens in one request.", _TOKEN_BUCKETS, "gen_ai_token_type"
+        )
+        self._duration = histogram(
+            "gen_ai_server_request_duration_seconds", "Arrival to last byte.", _DURATION_BUCKETS, "error_type"
+        )
+        self._first_token = histogram(
+            "gen_ai_server_time_to_first_token_seconds",
+            "Arrival to a stream's first text.",
+            (*_FIRST_TOKEN_BUCKETS, 20, 40, 80),
+        )
+        self._per_token = histogram(
+            "gen_ai_server_time_per_output_token_seconds",
+            "Mean time for each token of a stream after its first.",
+            _PER_TOKEN_BUCKETS,
+        )
+
+    def record(self, outcome: Outcome) -> None:
+        request, usage, labels = outcome.request, outcome.usage, self._labels
+        served = usage is not None and outcome.status < 300
+        model, tenant = labels.model(outcome.model, served), labels.tenant(request.tenant)
+        self._requests.labels(model, tenant, request.operation, outcome.result).inc()
+
+        requested = labels.model(request.model, served) if request.model != outcome.model else model
+        gen_ai = (request.operation, requested, model)
+        error = labels.error(outcome.error_code) if outcome.error_code else ""
+        self._duration.labels(*gen_ai, error).observe(outcome.duration)
+        if usage is None:
+            return
+
+        counts = {
+            "input": usage.input,
+            "output": usage.output,
+            "cached_input": usage.cached_input,
+            "reasoning": usage.reasoning,
+        }
+        for kind, count in counts.items():
+            if count is not None:
+                self._tokens.labels(model, tenant, kind, usage.source).inc(count)
+        if outcome.cost:
+            self._cost.labels(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
+        self._token_usage.labels(*gen_ai, "input").observe(usage.input)
+        if request.dialect != "plain":
+            self._token_usage.labels(*gen_ai, "output").observe(usage.output)
+        if outcome.first_token is not None:
+            self._first_token.labels(*gen_ai).observe(outcome.first_token)
+            # Choices are generated side by side.
+            steps = usage.output / max(1, len(outcome.finish_reasons)) - 1
+            if outcome.result == "ok" and steps > 0:
+                self._per_token.labels(*gen_ai).observe((outcome.duration - outcome.first_token) / steps)
