@@ -1,0 +1,120 @@
+"""Reads Envoy's messages and builds our replies, which leave here already serialised."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from extproc.envoy.wire import ext_proc_pb2 as wire
+from extproc.exchange.headers import DESTINATION
+
+Direction = Literal["request", "response"]
+Phase = Literal["headers", "body"]
+Metadata = Mapping[str, Mapping[str, Any]]
+
+LB_NAMESPACE = "envoy.lb"
+USAGE_NAMESPACE = "llm"
+DUPLEX_CHUNK_BYTES = 64 * 1024  # as Envoy advises
+
+_SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+_ATTRIBUTES = "envoy.filters.http.ext_proc"
+_OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
+
+
+def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for header in message.headers.headers:
+        name, value = header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace")
+        headers[name] = f"{headers[name]},{value}" if name in headers else value
+    return headers
+
+
+def read_subset(message: wire.ProcessingRequest) -> frozenset[str] | None:
+    namespaces = message.metadata_context.filter_metadata
+    key = f"{DESTINATION}-subset"
+    if _SUBSET_NAMESPACE not in namespaces or key not in namespaces[_SUBSET_NAMESPACE].fields:
+        return None
+    hint = namespaces[_SUBSET_NAMESPACE].fields[key]
+    entries = [entry.string_value for entry in hint.list_value.values] or hint.string_value.split(",")
+    return frozenset(entry.strip() for entry in entries)
+
+
+def read_served_endpoint(message: wire.ProcessingRequest) -> str:
+    """From the picker protocol's metadata, or else from the attribute that Envoy Gateway can send."""
+    for source, namespace, key in (
+        (message.metadata_context.filter_metadata, LB_NAMESPACE, f"{DESTINATION}-served"),
+        (message.attributes, _ATTRIBUTES, "upstream.address"),
+    ):
+        if namespace in source and key in source[namespace].fields:
+            return str(source[namespace].fields[key].string_value)
+    return ""
+
+
+def reply(
+    direction: Direction,
+    phase: Phase,
+    *,
+    setting: Mapping[str, str] | None = None,
+    removing: Iterable[str] = (),
+    body: bytes | None = None,
+    metadata: Metadata | None = None,
+    reroute: bool = False,
+) -> bytes:
+    """A body in a reply to headers replaces the whole body."""
+    message = wire.ProcessingResponse()
+    common = getattr(message, f"{direction}_{phase}").response
+    common.SetInParent()
+    if setting:
+        _set_headers(common.header_mutation, setting)
+    if removing:
+        common.header_mutation.remove_headers.extend(removing)
+    if body is not None:
+        common.body_mutation.body = body
+        if phase == "headers":
+            common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
+    if reroute:
+        common.clear_route_cache = True
+    return _serialise(message, metadata)
+
+
+def duplex_body(
+    direction: Direction, body: bytes, end: bool, metadata: Metadata | None = None
+) -> list[bytes]:
+    replies = []
+    for start in range(0, len(body) or 1, DUPLEX_CHUNK_BYTES):
+        message = wire.ProcessingResponse()
+        piece = getattr(message, f"{direction}_body").response.body_mutation.streamed_response
+        piece.body = body[start : start + DUPLEX_CHUNK_BYTES]
+        piece.end_of_stream = end and start + DUPLEX_CHUNK_BYTES >= len(body)
+        replies.append(_serialise(message, None if start else metadata))
+    return replies
+
+
+def immediate(status: int, headers: Mapping[str, str], body: bytes, details: str) -> bytes:
+    message = wire.ProcessingResponse()
+    response = message.immediate_response
+    response.status.code, response.body, response.details = status, body, details
+    _set_headers(response.headers, {**headers, "content-type": "application/json"})
+    return message.SerializeToString()
+
+
+def _set_headers(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        option = mutation.set_headers.add()
+        option.append_action = _OVERWRITE
+        option.header.key, option.header.raw_value = name, value.encode()
+
+
+def _serialise(message: wire.ProcessingResponse, metadata: Metadata | None) -> bytes:
+    for namespace, values in (metadata or {}).items():
+        fields = message.dynamic_metadata.fields[namespace].struct_value.fields
+        for key, value in values.items():
+            if isinstance(value, str):
+                fields[key].string_value = value
+            else:
+                fields[key].number_value = value
+    return message.SerializeToString()
+
+
+REQUEST_BODY_UNCHANGED = reply("request", "body")
+RESPONSE_BODY_UNCHANGED = reply("response", "body")
+REQUEST_TRAILERS = wire.ProcessingResponse(request_trailers=wire.TrailersResponse()).SerializeToString()
+RESPONSE_TRAILERS = wire.ProcessingResponse(response_trailers=wire.TrailersResponse()).SerializeToString()

@@ -1,0 +1,139 @@
+"""The gRPC server: ext_proc and health."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from extproc.config.schema import Tls
+from extproc.domain.address import join_address, split_address
+from extproc.envoy.request_side import Replies
+from extproc.envoy.stream import Stream
+from extproc.envoy.wire import ext_proc_pb2 as wire
+from extproc.exchange.gateway import Gateway
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# The names that the endpoint picker protocol asks for, and the server as a whole.
+READINESS_SERVICES = ("", "readiness", SERVICE)
+
+GRPC_OPTIONS = (
+    # Envoy's buffer bounds a message. A lower limit here would turn our 413 into its 500.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.so_reuseport", 0),
+    # A burst of new streams must queue, not be cancelled.
+    ("grpc.server.max_pending_requests", 65536),
+    ("grpc.server.max_pending_requests_hard_limit", 65536),
+    ("grpc.http2.max_frame_size", 4 * 1024 * 1024),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Finds an Envoy that vanished without closing, whose requests would otherwise stay in flight.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.enable_channelz", 0),
+)
+
+_EOF: Any = grpc.aio.EOF
+_Context = Any
+
+
+class ProcessorServer:
+    def __init__(self, gateway: Gateway) -> None:
+        self.open_streams = 0
+        self._gateway = gateway
+        self._server = grpc.aio.server(options=GRPC_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        process: Any = grpc.stream_stream_rpc_method_handler(self._process, wire.ProcessingRequest.FromString)
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, {"Process": process})]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+
+    async def start(self, address: str, tls: Tls) -> str:
+        """Gives the address that was bound. Raises OSError if it cannot be."""
+        host, port = split_address(address)
+        try:
+            if tls.self_signed or tls.cert_file:
+                from extproc.envoy.tls import server_credentials  # cryptography is slow to import
+
+                port = self._server.add_secure_port(join_address(host, port), server_credentials(tls))
+            else:
+                port = self._server.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            raise OSError(
+                f"cannot listen for gRPC on {address}: it is in use, or not this machine's"
+            ) from None
+        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
+        await self._server.start()
+        return join_address(host, port)
+
+    async def set_ready(self, ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        for service in READINESS_SERVICES:
+            await self._health.set(service, status.SERVING if ready else status.NOT_SERVING)
+
+    async def stop(self) -> None:
+        """Cancels the streams that are left, and waits until each has settled."""
+        await self._server.stop(grace=0.2)
+        while self.open_streams:
+            await asyncio.sleep(0.01)
+
+    async def _process(self, _requests: object, context: _Context) -> None:
+        message = await context.read()
+        if message is _EOF:
+            return
+        stream = Stream(self._gateway, message)
+        self.open_streams += 1
+        try:
+            async with asyncio.timeout(None) as timer:
+                cutoff = None
+                while message is not _EOF:
+                    step, early = stream.handle(message), None
+                    message = None  # it may hold a large body, and the next may be long in coming
+                    if stream.has_deadline and stream.cutoff != cutoff:
+                        cutoff = stream.cutoff
+                        timer.reschedule(
+                            cutoff and asyncio.get_running_loop().time() + cutoff - time.monotonic()
+                        )
+                    if not isinstance(step, list):
+                        step, early = await _wait_unless_client_leaves(step, context)
+                    while step:
+                        await context.write(step.pop(0))
+                    if stream.is_concluded:
+                        stream.settle()
+                        if stream.is_over:
+                            return
+                    message = await (early or context.read())
+        except TimeoutError:
+            for reply in stream.expire():
+                await context.write(reply)
+        except grpc.aio.InternalError:
+            pass  # a write to a stream that Envoy has just reset
+        finally:
+            # Cancellation passes through: grpc.aio leaks memory if a handler swallows it.
+            self.open_streams -= 1
+            stream.settle()
+
+
+async def _wait_unless_client_leaves(
+    admission: Awaitable[Replies], context: _Context
+) -> tuple[Replies, "asyncio.Future[Any]"]:
+    """Gives the replies and the read that is under way. Only by reading do we learn that a client left."""
+    admitted = asyncio.ensure_future(admission)
+    reading = asyncio.ensure_future(context.read())
+    try:
+        await asyncio.wait((admitted, reading), return_when=asyncio.FIRST_COMPLETED)
+        if not admitted.done() and (
+            reading.result() is _EOF or reading.result().HasField("response_headers")
+        ):
+            return [], reading
+        return await admitted, reading
+    except BaseException:
+        reading.cancel()
+        raise
+    finally:
+        if not admitted.done():
+            admitted.cancel()
+            await asyncio.wait((admitted,))
