@@ -1,0 +1,34 @@
+"""What the commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from extproc.config import ConfigError
+
+
+def option(name: str, help: str, metavar: str | None = None) -> Any:
+    """A flag with its EXTPROC_* variable."""
+    variable = "EXTPROC_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=help, metavar=metavar)
+
+
+AdminToken = Annotated[str | None, option("admin-token", "Opens the admin routes.", "TOKEN")]
+AdminUrl = Annotated[str, option("admin-url", "A running sidecar's admin listener.", "URL")]
+DEFAULT_ADMIN_URL = "http://127.0.0.1:9090"
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(1)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """What the user can put right is one line, not a traceback."""
+    try:
+        yield
+    except (ConfigError, OSError) as error:
+        fail(str(error))

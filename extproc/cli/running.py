@@ -1,0 +1,133 @@
+"""The commands that run the sidecar."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from extproc.cli.common import AdminToken, option, plain_errors
+from extproc.config import LiveConfig, load_config
+from extproc.config.schema import DEFAULT_NAME
+from extproc.telemetry import configure_logs
+
+ADDRESS = "HOST:PORT"
+
+ConfigFile = Annotated[Path | None, option("config", "A YAML file, reloaded when it changes.", "FILE")]
+Endpoints = Annotated[
+    list[str] | None, option("endpoint", "A model server. Repeatable; a URL works too.", ADDRESS)
+]
+Listen = Annotated[str | None, option("listen", "Where Envoy takes requests (127.0.0.1:8080).", ADDRESS)]
+GrpcListen = Annotated[
+    str | None, option("grpc-listen", "ext_proc and gRPC health (127.0.0.1:9002).", ADDRESS)
+]
+ApiListen = Annotated[str | None, option("api-listen", "The Files and Batch API (127.0.0.1:8081).", ADDRESS)]
+AdminListen = Annotated[
+    str | None, option("admin-listen", "Metrics and the console (127.0.0.1:9090).", ADDRESS)
+]
+DataDir = Annotated[str | None, option("data-dir", "Keeps the ledger and batches in SQLite.", "DIR")]
+Database = Annotated[str | None, option("database", "Keeps them in PostgreSQL instead.", "URL")]
+Valkey = Annotated[str | None, option("valkey", "Shares live state between replicas.", "URL")]
+UpstreamKey = Annotated[str | None, option("upstream-api-key", "The key that the model servers want.", "KEY")]
+RecordBodies = Annotated[bool | None, option("record-bodies", "Keep recent prompts and replies in memory.")]
+MeterOnly = Annotated[bool | None, option("meter-only", "Count, but never steer or refuse.")]
+DebugHeaders = Annotated[bool | None, option("debug-headers", "Tell clients which endpoint answered.")]
+Replicas = Annotated[int | None, option("replicas", "How many sidecars to run.", "N")]
+
+_ANY_PORT = "127.0.0.1:0"
+_UNDER_UP = {"grpcListen": _ANY_PORT, "apiListen": _ANY_PORT, "debugHeaders": True}
+
+
+def serve(
+    context: typer.Context,
+    config: ConfigFile = None,
+    endpoint: Endpoints = None,
+    grpc_listen: GrpcListen = None,
+    api_listen: ApiListen = None,
+    admin_listen: AdminListen = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+    database: Database = None,
+    valkey: Valkey = None,
+    upstream_api_key: UpstreamKey = None,
+    record_bodies: RecordBodies = None,
+    meter_only: MeterOnly = None,
+    debug_headers: DebugHeaders = None,
+) -> None:
+    """Run the sidecar, for an Envoy of your own."""
+    from extproc.app import process, sidecar
+
+    with plain_errors():
+        live = _live_config(config, _overrides(context))
+        process.run(sidecar.serve(live, configure_logs(live.current.log.level)))
+
+
+def up(
+    context: typer.Context,
+    config: ConfigFile = None,
+    endpoint: Endpoints = None,
+    listen: Listen = None,
+    admin_listen: AdminListen = None,
+    admin_token: AdminToken = None,
+    data_dir: DataDir = None,
+    database: Database = None,
+    valkey: Valkey = None,
+    replicas: Replicas = None,
+    upstream_api_key: UpstreamKey = None,
+    record_bodies: RecordBodies = None,
+    meter_only: MeterOnly = None,
+) -> None:
+    """Run the sidecar and a real Envoy, for model servers outside Kubernetes."""
+    from extproc.app import process
+    from extproc.local.up import up as run_up
+
+    async def announce(gateway: str, admin: str) -> bool:
+        typer.echo(f"Gateway: http://{gateway}/v1\nConsole: http://{admin}/", err=True)
+        return False
+
+    with plain_errors():
+        live = _live_config(config, _overrides(context) | _UNDER_UP)
+        process.run(run_up(live, configure_logs(live.current.log.level), announce))
+
+
+def demo(
+    context: typer.Context,
+    listen: Listen = None,
+    admin_listen: AdminListen = None,
+    admin_token: AdminToken = None,
+    once: Annotated[bool, typer.Option("--once", help="Stop after showing the counts.")] = False,
+) -> None:
+    """Run `up` with simulated model servers and sample traffic."""
+    from extproc.app import process
+    from extproc.local.demo import demo as run_demo
+
+    with plain_errors(), tempfile.TemporaryDirectory(prefix="extproc-demo-") as directory:
+        overrides = _overrides(context) | _UNDER_UP | {"dataDir": directory}
+        process.run(run_demo(overrides, configure_logs("warning"), once))
+
+
+def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> None:
+    """Check a config file, and say what it sets up."""
+    with plain_errors():
+        config = load_config(file)
+    for title, entries in (("pools", config.pools), ("aliases", config.models), ("tenants", config.tenants)):
+        typer.echo(f"{title}: {', '.join(entry.name for entry in entries) or 'none'}")
+    typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
+
+
+def _overrides(context: typer.Context) -> dict[str, Any]:
+    """The flags and variables that were given, under the file's names for them."""
+    given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
+    if endpoints := given.pop("endpoint", None):
+        split = [address for entry in endpoints for address in entry.split(",") if address]
+        given["pools"] = [{"name": DEFAULT_NAME, "endpoints": split}]
+    return {_camel(name): value for name, value in given.items() if name not in ("config", "once")}
+
+
+def _camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.title() for word in rest)
+
+
+def _live_config(path: Path | None, overrides: dict[str, Any]) -> LiveConfig:
+    return LiveConfig(load_config(path, overrides), path, overrides)

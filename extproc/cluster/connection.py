@@ -1,0 +1,70 @@
+"""The connection to Valkey, and which replicas are alive on it."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+from valkey.asyncio import Valkey
+from valkey.exceptions import ValkeyError
+
+PREFIX = "extproc:"
+HEARTBEAT_SECONDS = 0.5
+DEAD_AFTER_SECONDS = 3
+TIMEOUT_SECONDS = 1
+# What any call to Valkey may raise when it is down.
+UNAVAILABLE = (ValkeyError, OSError, TimeoutError)
+
+# Valkey's clock decides who is alive, so the replicas' own clocks need not agree.
+_HEARTBEAT = """
+local time = redis.call('TIME')
+local now = time[1] + time[2] / 1e6
+redis.call('ZADD', KEYS[1], now, ARGV[1])
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[2])
+return redis.call('ZRANGE', KEYS[1], 0, -1)
+"""
+
+log = structlog.get_logger()
+
+
+class Cluster:
+    def __init__(self, url: str) -> None:
+        self.client = Valkey.from_url(
+            url, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
+        )
+        self.replica = f"{socket.gethostname()}-{os.urandom(4).hex()}"
+        self.replicas = [self.replica]  # sorted; during an outage, as last seen
+        self.is_up = False
+        self._subscribers: list[Callable[[], None]] = []
+        self._heartbeat = self.client.register_script(_HEARTBEAT)
+        self._has_tried = False
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        """`on_change` runs when Valkey goes down or comes up, and when replicas come or go."""
+        self._subscribers.append(on_change)
+
+    async def beat(self) -> None:
+        try:
+            alive = await self._heartbeat([f"{PREFIX}replicas"], [self.replica, DEAD_AFTER_SECONDS])
+            state = True, sorted(name.decode() for name in alive)
+        except UNAVAILABLE as error:
+            if self.is_up or not self._has_tried:
+                log.error("Valkey is unreachable; going on from local knowledge", error=str(error))
+            state = False, self.replicas
+        self._has_tried = True
+        if state != (self.is_up, self.replicas):
+            self.is_up, self.replicas = state
+            for on_change in self._subscribers:
+                on_change()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self.beat()
+
+    async def close(self) -> None:
+        with suppress(*UNAVAILABLE):
+            await self.client.zrem(f"{PREFIX}replicas", self.replica)
+        await self.client.aclose()

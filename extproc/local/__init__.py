@@ -1,0 +1,1 @@
+"""`up` and `demo`: a real Envoy beside the sidecar, and simulated model servers."""

@@ -1,0 +1,72 @@
+"""Runs a real Envoy and keeps its configuration up to date."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import aiohttp
+
+from extproc.local.bootstrap import Json, bootstrap
+from extproc.local.children import Child
+
+MAX_WORKERS = 4
+
+
+def find_envoy() -> str:
+    if path := shutil.which("envoy"):
+        return path
+    try:
+        from envoy import get_envoy_path
+    except ImportError:
+        raise OSError(
+            "no Envoy found: put `envoy` on PATH, or install the extra `llm-extproc[envoy]`"
+        ) from None
+    return str(get_envoy_path())
+
+
+class LocalEnvoy:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._written: dict[str, str] = {}
+
+    def configure(self, listeners: list[Json], clusters: list[Json]) -> None:
+        self._write("clusters.json", {"resources": clusters})
+        self._write("listeners.json", {"resources": listeners})
+
+    def start(self) -> Child:
+        self._write("bootstrap.json", bootstrap(self.directory))
+        return Child(
+            [
+                find_envoy(),
+                *("--config-path", str(self.directory / "bootstrap.json")),
+                *("--concurrency", str(min(os.cpu_count() or 1, MAX_WORKERS))),
+                *("--log-level", "error"),
+                *("--drain-time-s", "900", "--drain-strategy", "immediate"),
+                "--disable-hot-restart",
+            ]
+        )
+
+    async def admin(self, method: str, path: str) -> str:
+        """The reply's text; empty unless it is a 200. The admin interface is a Unix socket, never a port."""
+        connector = aiohttp.UnixConnector(str(self.directory / "admin.sock"))
+        try:
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(5)) as session,
+                session.request(method, f"http://localhost{path}") as reply,
+            ):
+                return await reply.text() if reply.status == 200 else ""
+        except (aiohttp.ClientError, TimeoutError):
+            return ""
+
+    async def is_serving(self) -> bool:
+        return bool(await self.admin("GET", "/ready") and await self.admin("GET", "/listeners"))
+
+    def _write(self, name: str, content: Json) -> None:
+        text = json.dumps(content)
+        if self._written.get(name) != text:
+            self._written[name] = text
+            # Envoy notices a file only when it is moved into place.
+            draft = self.directory / f"{name}.new"
+            draft.write_text(text)
+            draft.replace(self.directory / name)

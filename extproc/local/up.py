@@ -1,0 +1,111 @@
+"""The sidecar with a real Envoy in front of it."""
+
+import asyncio
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from extproc.app.process import StopSignals
+from extproc.app.sidecar import POLL_SECONDS, Sidecar, running_sidecar
+from extproc.config import ConfigError, LiveConfig
+from extproc.domain.address import join_address, split_address
+from extproc.local import bootstrap
+from extproc.local.envoy import LocalEnvoy, find_envoy
+from extproc.local.replicas import Replica
+from extproc.telemetry import LogWriter
+
+# For the last bytes to leave Envoy after their streams with us have closed.
+FLUSH_SECONDS = 5
+
+# Takes the gateway's address and the admin address, once both serve. Gives True to stop there.
+WhenReady = Callable[[str, str], Awaitable[bool]]
+
+
+async def up(config: LiveConfig, logs: LogWriter, when_ready: WhenReady) -> None:
+    if not config.current.pools:
+        raise ConfigError("no model servers: give --endpoint HOST:PORT, or a --config file with `pools`")
+    if config.current.replicas > 1 and not config.current.valkey:
+        raise ConfigError("several replicas share their state through Valkey: give --valkey URL")
+    find_envoy()
+    listen = _claim(config.current.listen)
+    signals = StopSignals()
+    async with AsyncExitStack() as stack:
+        envoy = LocalEnvoy(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="extproc-"))))
+        sidecar = await stack.enter_async_context(running_sidecar(config, logs))
+        replicas = [Replica(config) for _ in range(config.current.replicas - 1)]
+        for replica in replicas:
+            stack.push_async_callback(replica.stop)
+            sidecar.parts.spawn(replica.supervise)
+        _keep_in_step(envoy, sidecar, replicas, listen)
+        process = envoy.start()
+        stack.push_async_callback(process.stop, patience=2)
+
+        async def serve() -> None:
+            while not await _is_in_step(envoy, sidecar):
+                await asyncio.sleep(POLL_SECONDS)
+            await sidecar.become_ready()
+            if not await when_ready(listen, sidecar.admin_address):
+                await asyncio.Event().wait()
+
+        async def fail_if_envoy_exits() -> None:
+            raise OSError(f"Envoy exited with status {await process.exited()}")
+
+        async def drain() -> None:
+            await envoy.admin("POST", "/drain_listeners")
+            await sidecar.drain()
+            await _wait_for_requests(
+                envoy, config.current.drain.timeout_seconds if replicas else FLUSH_SECONDS
+            )
+
+        await signals.unless_stopped(serve(), fail_if_envoy_exits())
+        await signals.unless_stopped(drain())
+
+
+def _claim(address: str) -> str:
+    """Checks the address before Envoy does, for a plain error, and chooses the port if it is 0."""
+    host, port = split_address(address)
+    try:
+        with socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ) as probe:
+            return join_address(*probe.getsockname()[:2])
+    except OSError as error:
+        raise OSError(f"cannot listen on {address}: {error.strerror}") from None
+
+
+def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], listen: str) -> None:
+    config, fleet = sidecar.parts.config, sidecar.parts.gateway.fleet
+    everyone: list[Sidecar | Replica] = [sidecar, *replicas]
+    grpc, api = [each.grpc_address for each in everyone], [each.api_address for each in everyone]
+    tls = config.current.tls.self_signed or config.current.tls.cert_file is not None
+
+    def configure() -> None:
+        pools = {
+            pool.name: sorted({endpoint.address for endpoint in fleet.pools.get(pool.name, {}).values()})
+            for pool in config.current.pools
+        }
+        envoy.configure(
+            [bootstrap.listener(config.current, listen)], bootstrap.clusters(pools, grpc, api, tls)
+        )
+
+    configure()
+    fleet.subscribe(configure)
+    config.subscribe(configure)
+
+
+async def _is_in_step(envoy: LocalEnvoy, sidecar: Sidecar) -> bool:
+    """Envoy serves, and knows every endpoint that a synced discovery has found."""
+    if any(check() for check in sidecar.parts.readiness) or not await envoy.is_serving():
+        return False
+    known = await envoy.admin("GET", "/clusters")
+    return all(f"::{endpoint.address}::" in known for endpoint in sidecar.parts.gateway.fleet.endpoints)
+
+
+async def _wait_for_requests(envoy: LocalEnvoy, seconds: float) -> None:
+    for _ in range(int(seconds / POLL_SECONDS)):
+        active = await envoy.admin("GET", "/stats?filter=^http.gateway.downstream_rq_active")
+        if not active or active.split()[-1] == "0":
+            return
+        await asyncio.sleep(POLL_SECONDS)

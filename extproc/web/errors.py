@@ -1,0 +1,23 @@
+"""Every error of our HTTP listeners is JSON in OpenAI's shape."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from extproc.domain.values import Refusal
+from extproc.formats.errors import error_body
+
+
+@web.middleware
+async def refusals_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPClientError as error:
+        refusal = Refusal(error.status, error.reason.lower().replace(" ", "_"), f"{error.reason}.")
+    except Refusal as error:
+        refusal = error
+    return web.Response(
+        status=refusal.status,
+        headers=refusal.headers,
+        body=error_body(refusal),
+        content_type="application/json",
+    )
