@@ -1,0 +1,80 @@
+"""Wires the limits to the ledger, to the other replicas and to their metrics."""
+
+import asyncio
+
+import structlog
+from prometheus_client import Counter
+
+from extproc.app.parts import Parts
+from extproc.domain.limits import SharedMeters
+from extproc.telemetry import export_value
+from extproc.usage.limits import Limits
+from extproc.usage.meters import Gauge, Meters
+
+SWEEP_SECONDS = 30
+# Replicas get this long to send Valkey what they counted alone. The ledger has that usage too.
+CATCH_UP_SECONDS = 3
+START_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+async def attach(parts: Parts) -> None:
+    help = "Requests that went past a limit. action is refused, or reported for a report-only limit."
+    labels = ("tenant", "limit", "per", "action")
+    breaches = Counter("extproc_limit_breaches_total", help, labels, registry=parts.metrics)
+
+    def count_breach(tenant: str, gauge: Gauge, refused: bool) -> None:
+        action = "refused" if refused else "reported"
+        breaches.labels(parts.labels.tenant(tenant), gauge.kind, gauge.per or "", action).inc()
+
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            await meters.forget_expired()
+
+    meters = Meters(parts.config)
+    parts.gateway.limiter = Limits(parts.config, meters, count_breach, _share(parts, meters))
+    parts.spawn(sweep)
+    await _follow_ledger(parts, meters)
+
+
+def _share(parts: Parts, meters: Meters) -> SharedMeters | None:
+    if parts.cluster is None:
+        return None
+    from extproc.cluster.limits import ValkeyMeters
+
+    shared = ValkeyMeters(parts.cluster, parts.config.current.replicas)
+    parts.cluster.subscribe(lambda: shared.publish(meters))  # Valkey may have come back empty
+    parts.stack.push_async_callback(shared.flush)
+    parts.spawn(shared.run)
+    help = "Requests checked against this replica's share of a limit, because Valkey did not answer."
+    export_value(parts.metrics, "extproc_limit_local_decisions_total", help, lambda: shared.local_decisions)
+    return shared
+
+
+async def _follow_ledger(parts: Parts, meters: Meters) -> None:
+    """The ledger knows what was used before a restart, before a limit was set, or before Valkey lost it."""
+    if (ledger := parts.ledger) is None:
+        return
+    behind, cluster = asyncio.Event(), parts.cluster
+
+    async def catch_up(timeout: float | None) -> None:
+        try:
+            await asyncio.wait_for(meters.catch_up(ledger), timeout)
+        except OSError as error:
+            log.warning("limits cannot read earlier usage from the ledger yet", error=repr(error))
+            behind.set()
+
+    async def follow() -> None:
+        while await behind.wait():
+            behind.clear()
+            await asyncio.sleep(CATCH_UP_SECONDS)
+            if not behind.is_set() and (cluster is None or cluster.is_up):
+                await catch_up(None)
+
+    await catch_up(START_SECONDS)
+    parts.config.subscribe(behind.set)
+    if cluster:
+        cluster.subscribe(behind.set)
+    parts.spawn(follow)
