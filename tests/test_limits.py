@@ -5,6 +5,7 @@ import threading
 
 import aiohttp
 import httpx2 as httpx
+import msgspec
 import openai
 import pytest
 
@@ -69,8 +70,8 @@ async def test_200_parallel_streams_do_not_overshoot(gateway, pod):
     pod.token_seconds = 0.01
 
     async def stream(http):
-        body = chat(stream=True, max_tokens=41)
-        async with http.post(gateway.url + CHAT, json=body, headers=signed("burst")) as reply:
+        body = msgspec.json.encode(chat(stream=True, max_tokens=41))
+        async with http.post(gateway.url + CHAT, data=body, headers=signed("burst")) as reply:
             await reply.read()
             return reply.status
 
