@@ -2,6 +2,8 @@
 
 import typer
 
+from extproc.cli import usage
+
 
 def register(app: typer.Typer) -> None:
-    """Adds no command yet."""
+    app.command()(usage.usage)

@@ -1,7 +1,13 @@
-"""The usage ledger, as those who read it see it."""
+"""The usage ledger, as those who read it and those who write it see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import add
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+MAX_REPORT_ROWS = 50_000
 
 
 class Totals(NamedTuple):
@@ -10,6 +16,69 @@ class Totals(NamedTuple):
     cost: int = 0  # nanos
 
 
+class Account(NamedTuple):
+    """What one row of the ledger is about."""
+
+    minute: int  # the Unix time at which the request's minute of arrival began
+    tenant: str
+    key_name: str
+    operation: str
+    requested_model: str
+    model: str  # the served model
+    source: str  # reported or estimated
+    batch: bool
+
+
+DIMENSIONS = Account._fields[1:]
+
+
+class Counts(NamedTuple):
+    requests: int = 0  # those that were admitted
+    errors: int = 0  # of those, the ones that ended in a client's or a server's error
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: int = 0  # nanos
+    first_token_micros: int = 0  # the sum over `first_tokens` streams
+    first_tokens: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, self, other))
+
+
+Entry = tuple[Account, Counts]
+
+
+class UsageQuery(Struct, frozen=True, kw_only=True):
+    """Takes the minutes that begin from `start` up to, but not at, `end`."""
+
+    start: int
+    end: int
+    bucket_seconds: int = 0  # a multiple of 60, counted from the epoch; 0 makes one bucket of the whole span
+    group_by: tuple[str, ...] = ()  # of DIMENSIONS
+    only: Mapping[str, Sequence[str | bool]] = {}  # the values wanted of a dimension
+
+
+class UsageRow(NamedTuple):
+    start: int  # of the bucket
+    group: dict[str, str | bool]
+    counts: Counts
+
+
 class Ledger(Protocol):
+    """Every method raises OSError if the store is unreachable."""
+
     async def totals_since(self, start: int) -> Mapping[str, Totals]:
-        """Each tenant's stored usage from a Unix time on. Raises OSError if the store is unreachable."""
+        """Each tenant's stored usage from a Unix time on."""
+
+    async def usage(self, query: UsageQuery) -> list[UsageRow]:
+        """By bucket, then by group; none for an idle bucket. Raises Refusal past MAX_REPORT_ROWS."""
+
+
+class WritableLedger(Protocol):
+    async def add(self, writer: str, sequence: int, entries: Sequence[Entry]) -> None:
+        """Does nothing unless `sequence` is the writer's highest yet, so it is safe to repeat."""
+
+    async def forget_before(self, time: int) -> bool:
+        """Deletes some of the older rows, and says whether there may be more."""

@@ -1,0 +1,1 @@
+"""SQL storage, the same on SQLite and PostgreSQL."""

@@ -1,0 +1,179 @@
+"""Runs transactions on threads, each under a deadline, and knows whether the database answers."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import structlog
+from sqlalchemy import Connection, QueuePool, create_engine, event, exc, select
+
+from extproc.domain.storage import StoreUnavailable
+from extproc.store.drivers import Driver
+from extproc.store.migrations import migrate
+
+READERS = 3
+CHECK_EVERY_SECONDS = 0.5
+CHECK_SECONDS = 5
+TRANSACTION_SECONDS = 60
+# A replica that freezes in a transaction must not keep its locks.
+_POSTGRES_SESSION = "SET idle_in_transaction_session_timeout = '15s'"
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False)
+class _Call:
+    connection: Any = None  # the driver's, while a thread uses it
+    abandoned: bool = False
+
+
+class Database:
+    def __init__(self, driver: Driver) -> None:
+        self.is_up = False
+        self.errors = 0
+        self.problem = ""
+        self._driver = driver
+        self._readers = ThreadPoolExecutor(READERS, "sql-read")
+        self._writers = ThreadPoolExecutor(driver.writers, "sql-write")
+        # On SQLite, a check from another thread would compete with our own writes for the lock.
+        self._checker = self._writers if driver.writers == 1 else ThreadPoolExecutor(1, "sql-check")
+        self._calls: set[_Call] = set()
+        self._thread = threading.local()
+        self._engine = create_engine(
+            driver.url,
+            creator=lambda: self._note(driver.connect()),
+            poolclass=QueuePool,
+            pool_size=READERS + driver.writers + 1,
+            hide_parameters=True,
+        )
+        event.listen(self._engine, "checkout", lambda connection, *_: self._note(connection))
+        event.listen(self._engine, "checkin", lambda *_: self._note(None))
+        if self._engine.dialect.name == "postgresql":
+            event.listen(self._engine, "connect", _start_postgres_session)
+
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        self.require_up()
+        return await self._run(self._readers, self._driver.begin_read, work, TRANSACTION_SECONDS)
+
+    async def write(self, work: Callable[[Connection], T], seconds: float | None = TRANSACTION_SECONDS) -> T:
+        self.require_up()
+        return await self._run(self._writers, self._driver.begin_write, work, seconds)
+
+    def require_up(self) -> None:
+        if not self.is_up:
+            raise StoreUnavailable(f"cannot use {self._driver.name}: {self.problem}")
+
+    async def check(self) -> None:
+        """The first check that gets through, at the start or after an outage, also migrates."""
+        begin = self._driver.begin_write
+        try:
+            await self._run(self._checker, begin, lambda db: db.scalar(select(1)), CHECK_SECONDS)
+            if not self.is_up:
+                await self._run(self._checker, begin, migrate, TRANSACTION_SECONDS)
+        except StoreUnavailable as error:
+            self.is_up, self.problem = False, str(error)
+            for call in self._calls:
+                self._abandon(call)
+        else:
+            self.is_up, self.problem = True, ""
+
+    async def keep_checking(self) -> None:
+        logged = None
+        while True:
+            if self.is_up and logged != "":
+                log.info("the database is up", database=self._driver.name)
+            elif self.problem and not logged:
+                log.error("the database is down", database=self._driver.name, error=self.problem)
+            logged = self.problem
+            await asyncio.sleep(CHECK_EVERY_SECONDS)
+            await self.check()
+
+    def close(self) -> None:
+        for threads in (self._readers, self._writers, self._checker):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._engine.dispose()
+
+    async def _run(
+        self, threads: ThreadPoolExecutor, begin: str, work: Callable[[Connection], T], seconds: float | None
+    ) -> T:
+        call = _Call()
+        self._calls.add(call)
+        try:
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(threads.submit(self._transact, call, begin, work))
+        except (TimeoutError, exc.DBAPIError) as error:
+            self.errors += 1
+            # Only the first line: the rest may quote what was being stored.
+            cause = str(getattr(error, "orig", f"no answer in {seconds} s")).partition("\n")[0]
+            if self.errors.bit_count() == 1:
+                log.warning("a database transaction failed", error=cause, count=self.errors)
+            raise StoreUnavailable(cause) from None
+        finally:
+            self._calls.remove(call)
+            self._abandon(call)
+
+    def _transact(self, call: _Call, begin: str, work: Callable[[Connection], T]) -> T:
+        self._thread.call = call
+        if call.abandoned:
+            raise StoreUnavailable(self.problem)
+        with self._engine.begin() as db:
+            if begin:
+                db.exec_driver_sql(begin)
+            return work(db)
+
+    def _note(self, connection: Any) -> Any:
+        self._thread.call.connection = connection
+        if connection and self._thread.call.abandoned:
+            self._abandon(self._thread.call)
+        return connection
+
+    def _abandon(self, call: _Call) -> None:
+        """Frees the call's thread, if it is still waiting for the database."""
+        call.abandoned = True
+        if connection := call.connection:
+            with suppress(Exception):  # it may have closed in the meantime
+                self._driver.interrupt(connection)
+
+
+@asynccontextmanager
+async def opened(driver: Driver) -> AsyncIterator[Database]:
+    """For a command, which does not wait for a database to come back."""
+    with closing(Database(driver)) as database:
+        await database.check()
+        database.require_up()
+        yield database
+
+
+def _start_postgres_session(connection: Any, _record: object) -> None:
+    connection.execute(_POSTGRES_SESSION)
+    connection.commit()
+
+
+class Tables:
+    """A class whose methods are transactions."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+
+S = TypeVar("S", bound=Tables)
+
+
+def reads(
+    method: Callable[Concatenate[S, Connection, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Makes a coroutine of a method whose first argument is the connection."""
+    return lambda self, /, *args, **named: self.database.read(lambda db: method(self, db, *args, **named))
+
+
+def writes(
+    method: Callable[Concatenate[S, Connection, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    return lambda self, /, *args, **named: self.database.write(lambda db: method(self, db, *args, **named))
