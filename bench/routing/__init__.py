@@ -1,0 +1,1 @@
+"""The routing benchmark. Its model servers are modelled, not real."""
