@@ -32,7 +32,7 @@ proto: setup
 
 lock: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --all-extras \
-		--group dev --group bench pyproject.toml --output-file requirements.lock
+		--group dev --group bench --group fuzz pyproject.toml --output-file requirements.lock
 
 # The real servers that the tests run against.
 tools: setup
@@ -53,5 +53,6 @@ bench-batch: setup
 soak: setup
 	$(BIN)/python -m bench.soak $(ARGS)
 
-fuzz: bench-setup
+fuzz: setup
+	$(UV) pip install --quiet --python .venv --constraint requirements.lock --group fuzz
 	$(BIN)/python -m bench.fuzz $(ARGS)

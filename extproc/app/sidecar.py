@@ -110,7 +110,8 @@ class Sidecar:
         self.parts.stack.push_async_callback(runner.cleanup)
         host, port = split_address(address)
         try:
-            await web.TCPSite(runner, host, port).start()
+            # No host is every address of both families; asyncio would make `::` IPv6 alone.
+            await web.TCPSite(runner, None if host == "::" and port else host, port).start()
         except OSError as error:
             raise OSError(f"cannot listen on {address}: {error.strerror or error}") from None
         return join_address(host, runner.addresses[0][1])

@@ -27,6 +27,7 @@ _MEDIA_SAMPLE_STRIDE = 8192
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/\\]{128}")
 _MEDIA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=\\]{1024,}+')
 _TOKEN_IDS = re.compile(rb"\[\s*(?:\[\s*)?\d")
+_SURROGATE = re.compile(rb"\\u[dD]")
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 
@@ -126,7 +127,8 @@ def _count_prompts(prompt: Raw | None) -> int:
     if prompt is None or not _SEVERAL_PROMPTS.match(prompt):
         return 1
     try:
-        return len(msgspec.json.decode(prompt, type=list[Raw]))
+        # msgspec refuses half of a surrogate pair, and only the count matters here.
+        return len(msgspec.json.decode(_SURROGATE.sub(rb"\\u0", prompt), type=list[Raw]))
     except (msgspec.DecodeError, RecursionError):
         return 1
 

@@ -20,20 +20,19 @@ class StreamReader(ReplyReader):
         self._find_text = (_RESPONSES_DELTA if reading.envelope == "response" else _DELTA).findall
         self._find_marker = reading.marker.search
         self._has_events = False
-        self._has_noise = False
         self._inside_event = False  # the client has the start of an event and not its end
 
     @property
     def is_cut_short(self) -> bool:
         """No finish and no error so far, in a stream that we could read. Any other passes as it is."""
-        readable = not self._has_noise or (self._has_events and self.problem != "oversize")
+        readable = not self.problem or (self._has_events and self.problem not in ("oversize", "fault"))
         return readable and not (self.reading.finished or self.reading.error)
 
     def feed(self, chunk: bytes) -> bytes:
         whole = self._framer.feed(chunk)
         edited = self._read(whole) if whole else b""
         if whole is not chunk and (spilled := self._framer.spill()):
-            self.problem, self._has_noise = "oversize", True
+            self.problem = "oversize"
             edited += spilled
         return edited if self._editing else chunk
 
@@ -56,7 +55,7 @@ class StreamReader(ReplyReader):
         try:
             edited = b"".join([self._read_event(event) for event in sse.split_events(whole)])
         except Exception:  # a fault of ours must not cost the client its bytes
-            self.problem, self._has_noise = "fault", True
+            self.problem = "fault"
             return whole
         return whole if edited == whole else edited
 
@@ -77,7 +76,7 @@ class StreamReader(ReplyReader):
             if self._alias and b'"model"' in data:
                 edited = self._restore_alias(edited)
         except InvalidJson:
-            self.problem, self._has_noise = self.problem or "invalid_json", True
+            self.problem = self.problem or "invalid_json"
         return event if edited is data else sse.with_data(event, data, edited)
 
     def _holds_json(self, event: bytes, data: bytes) -> bool:
@@ -88,5 +87,5 @@ class StreamReader(ReplyReader):
         if b"error" in event and (sse.event_name(event) == b"error" or event.startswith(b"error:")):
             self.reading.note_error(None)
         if not data and event.strip() and not event.lstrip().startswith((b":", b"event:", b"id:", b"retry:")):
-            self._has_noise = True
+            self.problem = self.problem or "unknown_format"
         return bool(data)

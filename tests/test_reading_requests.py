@@ -1,0 +1,144 @@
+"""Reading and splicing request bodies, and the table of APIs. No I/O."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extproc.config import Config
+from extproc.exchange.rewriting import rewrite_request
+from extproc.formats.apis import canonical_path, find_api
+from extproc.formats.jsonbytes import InvalidJson, fields, members, remove_member, set_member
+from extproc.formats.request import TOKENS_PER_MEDIA_ITEM, read_request, repeats_model
+
+KEYS = st.sampled_from(["model", "a", 'mo"del', "é", ""])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(
+    st.lists(st.tuples(KEYS, VALUES), max_size=5),
+    st.sampled_from(["", " ", "\r\n\t"]),
+    st.sampled_from(["", "\ufeff"]),
+)
+def test_splicing_agrees_with_the_standard_library_and_keeps_other_bytes(pairs, space, bom):
+    def spell(pairs):
+        inner = ",".join(
+            f"{space}{json.dumps(key)}{space}:{space}{json.dumps(value)}{space}" for key, value in pairs
+        )
+        return f"{bom}{space}{{{inner}}}{space}".encode()
+
+    def canonical(document):
+        return json.dumps(document, sort_keys=True)
+
+    body = spell(pairs)
+    assert [member.key for member in members(body)] == [key for key, _ in pairs]
+    assert canonical({key: json.loads(bytes(raw)) for key, raw in fields(body).items()}) == canonical(
+        dict(pairs)
+    )
+    replaced = [(key, "new" if key == "model" else value) for key, value in pairs]
+    assert set_member(body, "model", b'"new"', add=False) == spell(replaced)
+    assert canonical(json.loads(set_member(body, "added", b"1"))) == canonical(dict(pairs) | {"added": 1})
+    if [key for key, _ in pairs].count("a") == 1:
+        assert canonical(json.loads(remove_member(body, "a"))) == canonical(
+            {k: v for k, v in pairs if k != "a"}
+        )
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"[]", "not an object"),
+        (b'{"a": tru}', "at byte 6"),
+        (b'{"a": 1,}', "after byte 7"),
+        (b'{"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (json.dumps(dict.fromkeys(range(2000))).encode(), "top-level keys"),
+        (b'{"a": [NaN' + b",[]" * 600_000 + b"]}", "over 500000 values"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_invalid_json_names_its_cause(body, cause):
+    with pytest.raises(InvalidJson, match=cause):
+        read_request(body)
+
+
+def test_a_repeated_model_is_seen_however_it_is_spelt():
+    assert repeats_model(rb'{"model":"a","mod\u0065l":"a"}')
+    assert not repeats_model(b'{"model":"a","x":{"model":"b"}}')
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompts"),
+    [
+        ({"messages": [{"content": None}, {"content": [{"type": "text", "text": "a"}]}]}, 1),
+        ({"input": [[4, 5], [6]]}, 1),
+        ({"prompt": [4, 5, 6]}, 1),
+        ({"prompt": [[4, 5], [6]]}, 2),
+        ({"prompt": ["a", "b", "\ud83e"]}, 3),
+        ({"prompt": {"odd": 1}, "model": 7, "n": [], "max_tokens": "many", "stream_options": 3}, 1),
+    ],
+)
+def test_any_prompt_is_read(fields, prompts):
+    ask = read_request(json.dumps(fields).encode())
+    assert ask.prompt_tokens > 0
+    assert ask.choices == prompts
+
+
+def test_an_image_is_not_estimated_by_its_size():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 1_000_000}}
+    ask = read_request(json.dumps({"messages": [{"content": [image]}]}).encode())
+    assert TOKENS_PER_MEDIA_ITEM < ask.prompt_tokens < TOKENS_PER_MEDIA_ITEM + 50
+
+
+def test_logged_parameters_hold_no_text():
+    ask = read_request(
+        b'{"temperature":0.5,"seed":"secret","top_p":NaN,"n":"2","stop":["secret"],"max_tokens":9}'
+    )
+    assert (ask.parameters, ask.choices) == ({"temperature": 0.5, "max_tokens": 9}, 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("/completions", '{"stream":true}', '{"stream":true,"stream_options":{"include_usage":true}}'),
+        (
+            "/completions",
+            '{"stream_options":null,"stream":"true"}',
+            '{"stream_options":{"include_usage":true},"stream":"true"}',
+        ),
+        (
+            "/completions",
+            '{"stream":1,"stream_options":{"x":1}}',
+            '{"stream":1,"stream_options":{"x":1,"include_usage":true}}',
+        ),
+        ("/completions", '{"stream":true,"stream_options":{"include_usage":true}}', None),
+        ("/completions", '{"stream":true,"stream_options":"odd"}', None),
+        ("/completions", '{"stream":false}', None),
+        ("/responses", '{"stream":true}', None),
+        ("/messages", '{"stream":true}', None),
+    ],
+)
+def test_usage_is_asked_for_only_where_it_is_needed_and_allowed(path, body, expected):
+    data = body.encode()
+    edited, edits = rewrite_request(
+        data, find_api("POST", path)[0], read_request(data), "", "", Config(), True
+    )
+    assert (edited.decode(), edits.hide_usage) == (expected or body, expected is not None)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "/v1/chat/completions?a=b",
+        "/chat/completions/",
+        "//v1//chat/completions",
+        "/v1/x/../chat/%63ompletions",
+    ],
+)
+def test_no_spelling_of_a_path_gets_round_the_table(target):
+    assert find_api("POST", canonical_path(target))[0].operation == "chat"
+    assert find_api("GET", canonical_path(target))[0].kind == "unknown"
