@@ -1,0 +1,116 @@
+{{/* What follows from the values. A condition gives "true" or nothing. */}}
+
+{{- define "extproc.mode" -}}
+{{- if and .Values.meterOnly (eq .Values.mode "steer") }}meter{{ else }}{{ .Values.mode }}{{ end -}}
+{{- end -}}
+
+{{- define "extproc.hasKeys" -}}
+{{- range .Values.tenants }}{{ if .keys }}true{{ break }}{{ end }}{{ end -}}
+{{- end -}}
+
+{{/* Config.enforcing, in extproc/config/schema.py. */}}
+{{- define "extproc.enforcing" -}}
+{{- $limited := (.Values.tenantDefaults | default dict).limits -}}
+{{- range .Values.tenants }}{{ $limited = or $limited .limits }}{{ end -}}
+{{- $guarded := or (include "extproc.hasKeys" .) .Values.tenantHeader .Values.prices $limited -}}
+{{- if and $guarded (has .Values.mode (list "steer" "picker")) (not .Values.meterOnly) }}true{{ end -}}
+{{- end -}}
+
+{{- define "extproc.severalReplicas" -}}
+{{- if or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) }}true{{ end -}}
+{{- end -}}
+
+{{- define "extproc.bundlesValkey" -}}
+{{- if and (include "extproc.severalReplicas" .) (not .Values.valkey) }}true{{ end -}}
+{{- end -}}
+
+{{- define "extproc.usesVolume" -}}
+{{- if or .Values.persistence.enabled .Values.persistence.existingClaim }}true{{ end -}}
+{{- end -}}
+
+{{- define "extproc.isDurable" -}}
+{{- if or .Values.database (include "extproc.usesVolume" .) }}true{{ end -}}
+{{- end -}}
+
+{{- define "extproc.servesBatches" -}}
+{{- if and (include "extproc.isDurable" .) (dig "enabled" true (.Values.batches | default dict)) }}true{{ end -}}
+{{- end -}}
+
+{{/* The sidecar's file. Secrets go to it as variables instead. */}}
+{{- define "extproc.config" -}}
+{{- $config := pick (toJson .Values | fromJson)
+      "models" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
+      "debugHeaders" "recordBodies" "requests" "routing" "admission" "metrics" "log" "recorder" "ledger" "batches"
+      "tracing" "tls" "kubernetes" "drain" -}}
+{{- $pools := list -}}
+{{- range .Values.pools }}{{ $pools = append $pools (omit . "hostnames" "service") }}{{ end -}}
+{{- $_ := set $config "pools" $pools -}}
+{{- if has .Values.mode (list "shadow" "meter") }}{{ $_ = set $config "meterOnly" true }}{{ end -}}
+{{- if ($config.tls | default dict).secretName -}}
+  {{- $_ = set $config "tls" (dict "certFile" "/etc/extproc-tls/tls.crt" "keyFile" "/etc/extproc-tls/tls.key") -}}
+{{- end -}}
+{{- if eq .Values.mode "picker" -}}
+  {{- if not $config.tls }}{{ $_ = set $config "tls" (dict "selfSigned" true) }}{{ end -}}
+  {{- $routing := $config.routing | default dict -}}
+  {{- $_ = set $config "routing" (set $routing "fallbacks" (dig "fallbacks" 0 $routing)) -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{/* Refuses what the schema cannot express, before a pod would crash on it. */}}
+{{- define "extproc.check" -}}
+{{- if not .Values.gateway.name }}{{ fail "Set gateway.name to the name of your Gateway." }}{{ end -}}
+{{- if not .Values.pools -}}
+  {{- fail "Set pools, for example: --set 'pools[0].name=llama,pools[0].selector=app=vllm-llama'" -}}
+{{- end -}}
+{{- range $list, $key := dict "pools" "name" "models" "name" "tenants" "name" "prices" "model" -}}
+  {{- $seen := dict -}}
+  {{- range get $.Values $list | default list -}}
+    {{- if hasKey $seen (get . $key) }}{{ fail (printf "%s: `%s` appears twice." $list (get . $key)) }}{{ end -}}
+    {{- $_ := set $seen (get . $key) true -}}
+  {{- end -}}
+{{- end -}}
+{{- $hashes := dict -}}
+{{- range $tenant := .Values.tenants }}{{ range .keys -}}
+  {{- $hash := . }}{{ if kindIs "map" . }}{{ $hash = .hash }}{{ end -}}
+  {{- if hasKey $hashes (lower $hash) }}{{ fail (printf "tenants: a key of `%s` appears twice." $tenant.name) }}{{ end -}}
+  {{- $_ := set $hashes (lower $hash) true -}}
+{{- end }}{{ end -}}
+{{- if and .Values.tenantHeader $hashes }}{{ fail "Tenants come from keys or from tenantHeader, not both." }}{{ end -}}
+{{- if and (include "extproc.severalReplicas" .) (include "extproc.usesVolume" .) (not .Values.database) -}}
+  {{- fail "With several replicas on SQLite, each would hold a part of the ledger and the batches. Set database to a PostgreSQL URL, and turn persistence off." -}}
+{{- end -}}
+{{- if and .Values.database (include "extproc.usesVolume" .) -}}
+  {{- fail "Set database or persistence, not both. Turning persistence off keeps the volume." -}}
+{{- end -}}
+{{- if and (.Values.batches | default dict).enabled (not (include "extproc.isDurable" .)) -}}
+  {{- fail "Batches need durable storage: set persistence.enabled or database." -}}
+{{- end -}}
+{{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) -}}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
+{{- end -}}
+{{- if ne .Values.mode "picker" }}{{ include "extproc.checkGateway" . }}{{ end -}}
+{{- end -}}
+
+{{- define "extproc.checkGateway" -}}
+{{- $mode := include "extproc.mode" . -}}
+{{- if and (.Values.tls | default dict).selfSigned .Values.envoyExtensionPolicy.enabled -}}
+  {{- fail "Envoy Gateway cannot verify tls.selfSigned. Use tls.secretName with a BackendTLSPolicy, or mode: picker." -}}
+{{- end -}}
+{{- if and (ne $mode "steer") .Values.httpRoute.enabled -}}
+  {{- range rest .Values.pools }}{{ if not .hostnames -}}
+    {{- fail (printf "In mode %s nothing is steered, so the chart's route would send the requests for pool `%s` to the first pool. Give that pool hostnames, or use existingRoutes with httpRoute.enabled=false." $mode .name) -}}
+  {{- end }}{{ end -}}
+{{- end -}}
+{{- if and .Values.tokenRateLimit.enabled (or (eq $mode "shadow") (not .Values.backendTrafficPolicy.enabled)) -}}
+  {{- fail "tokenRateLimit needs backendTrafficPolicy.enabled, and a mode other than shadow." -}}
+{{- end -}}
+{{- $policy := .Values.securityPolicy -}}
+{{- if and .Values.tenantHeader $policy (not $policy.extAuth) -}}
+  {{- $set := list (dig "apiKeyAuth" "forwardClientIDHeader" "" $policy | lower) (dig "basicAuth" "forwardUsernameHeader" "" $policy | lower) -}}
+  {{- range dig "jwt" "providers" list $policy }}{{ range .claimToHeaders }}{{ $set = append $set (lower .header) }}{{ end }}{{ end -}}
+  {{- if not (has (lower .Values.tenantHeader) $set) -}}
+    {{- fail (printf "securityPolicy never sets the tenantHeader `%s`, so every request would get 401. Name it in jwt.providers[].claimToHeaders, apiKeyAuth.forwardClientIDHeader or basicAuth.forwardUsernameHeader." .Values.tenantHeader) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,14 @@
+{{- /* These do not merge: beside another, one of the two would be ignored. */}}
+{{- if and .Values.clientTrafficPolicy.enabled (ne .Values.mode "picker") }}
+{{- if not (include "extproc.gatewayPolicies" (list . "ClientTrafficPolicy") | fromJsonArray) }}
+{{- $namespace := include "extproc.gatewayNamespace" . }}
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: ClientTrafficPolicy
+{{ include "extproc.metadata" (list . (include "extproc.nameIn" (list . $namespace)) $namespace) }}
+spec:
+  targetRefs: [{{ include "extproc.gatewayTarget" . }}]
+  headers:
+    earlyRequestHeaders:
+      remove: {{ include "extproc.strippedHeaders" . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,55 @@
+{{- /* Envoy sends only to addresses that it knows, so each pool needs a Service over all that we may name. */}}
+{{- if include "extproc.inferenceRoutes" . | fromJsonArray }}
+{{- $granted := dict }}
+{{- range $pool := .Values.pools }}
+{{- $backend := include "extproc.backend" (list $ $pool) | fromJson }}
+{{- if ne $backend.namespace $.Release.Namespace }}
+{{- $service := dict "group" "" "kind" "Service" "name" $backend.name }}
+{{- $_ := set $granted $backend.namespace (append (get $granted $backend.namespace | default list) $service | uniq) }}
+{{- end }}
+{{- if not $pool.service }}
+---
+apiVersion: v1
+kind: Service
+{{ include "extproc.metadata" (list $ $backend.name $backend.namespace) }}
+spec:
+  {{- with $backend.selector }}
+  selector: {{ toJson . }}
+  {{- end }}
+  ports:
+    {{- range $backend.ports }}
+    - {name: http-{{ int . }}, port: {{ int . }}}
+    {{- end }}
+{{- range $endpoint := $pool.endpoints | default list | uniq }}
+{{- $address := regexReplaceAll "^http://|/.*$" $endpoint "" }}
+{{- $host := regexReplaceAll ":[0-9]+$" $address "" | trimAll "[]" | lower }}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+{{ include "extproc.metadata" (list $ (printf "%s-%s" $backend.name (sha256sum $endpoint | trunc 8)) $backend.namespace) }}
+    kubernetes.io/service-name: {{ quote $backend.name }}
+    endpointslice.kubernetes.io/managed-by: llm-extproc
+addressType: {{ if contains ":" $host }}IPv6{{ else if regexMatch "^[0-9.]+$" $host }}IPv4{{ else }}FQDN{{ end }}
+ports:
+  - {name: http-80, port: {{ regexFind ":[0-9]+$" $address | trimPrefix ":" | default 80 }}}
+endpoints:
+  - addresses: [{{ quote $host }}]
+    conditions: {ready: true}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- range $namespace, $services := $granted }}
+{{- range $index, $some := chunk 16 $services }}
+---
+apiVersion: gateway.networking.k8s.io/v1beta1
+kind: ReferenceGrant
+{{ include "extproc.metadata" (list $ (printf "%s-pools-%d" (include "extproc.nameIn" (list $ $namespace)) $index) $namespace) }}
+spec:
+  from:
+    - {group: gateway.networking.k8s.io, kind: HTTPRoute, namespace: {{ quote $.Release.Namespace }}}
+  to:
+    {{- toYaml $some | nindent 4 }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,63 @@
+{{- if include "extproc.bundlesValkey" . }}
+{{- $metadata := include "extproc.metadata" (list . (printf "%s-valkey" (include "extproc.name" .)) .Release.Namespace) }}
+apiVersion: apps/v1
+kind: Deployment
+{{ $metadata }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # two at once would split the replicas between them
+  selector:
+    matchLabels:
+      {{- include "extproc.valkeyLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "extproc.valkeyLabels" . | nindent 8 }}
+      annotations:
+        checksum/password: {{ toJson .Values.bundledValkey.password | sha256sum | quote }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "extproc.podSettings" . | nindent 6 }}
+      containers:
+        - name: valkey
+          image: {{ quote .Values.bundledValkey.image }}
+          command: [valkey-server]
+          # It holds only live state, which the replicas publish again.
+          args: [--port, "6379", --save, "", --appendonly, "no", --requirepass, $(VALKEY_PASSWORD)]
+          env:
+            - name: VALKEY_PASSWORD
+              valueFrom: {secretKeyRef: {{ include "extproc.secretKeyRef" (list . "valkeyPassword") }}}
+          ports:
+            - {name: valkey, containerPort: 6379}
+          readinessProbe:
+            tcpSocket: {port: valkey}
+            periodSeconds: 2
+          resources: {{ toJson .Values.bundledValkey.resources }}
+          {{- include "extproc.containerSecurity" . | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+{{ $metadata }}
+spec:
+  selector:
+    {{- include "extproc.valkeyLabels" . | nindent 4 }}
+  ports:
+    - {name: valkey, port: 6379}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ $metadata }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "extproc.valkeyLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 6379}]
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "extproc.sidecarLabels" . | nindent 14 }}
+{{- end }}
+{{- end }}

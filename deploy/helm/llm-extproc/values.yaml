@@ -1,0 +1,134 @@
+# `gateway.name` and one pool are all that the chart needs. docs/kubernetes.md explains the rest.
+
+gateway:
+  name: ""
+  namespace: ""     # the release's, if empty
+  sectionName: ""   # one listener; all of them, if empty
+  hostnames: []
+  # Where Envoy's pods run, and their labels. Only they may reach the sidecar's gRPC and API ports.
+  envoyNamespace: envoy-gateway-system
+  envoyPodLabels: {}  # those that Envoy Gateway gives this Gateway's pods, if empty
+
+# shadow  Envoy sends copies and waits for nothing.
+# meter   Counts exactly, but never steers or refuses.
+# steer   Picks the pod, and enforces tenants and limits.
+# picker  An InferencePool's endpoint picker: no routes or policies (docs/inference-pool.md).
+mode: steer
+
+# The sidecar's settings. Every key of docs/configuration.md goes here at the top level, except the
+# listen addresses and `dataDir`. A pool takes two more keys:
+#   hostnames: [llama.example.com]     routes of its own, which reach it even while the sidecar is down
+#   service: {name: vllm, port: 8000}  your own Service over its pods, in place of the chart's
+pools: []
+#  - {name: llama, selector: app=vllm-llama, ports: [8000]}
+models: []
+tenants: []
+requests:
+  maxBodyBytes: 33554432  # also Envoy's request buffer
+admission:
+  maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer
+drain:
+  delaySeconds: 10        # for Envoy to learn that a pod is leaving
+  timeoutSeconds: 900     # the pod's grace period is 30 s longer
+
+# Each of these is a string, which the chart keeps in a Secret, or {secretName: NAME, key: KEY}.
+# adminToken:      generated once, if unset
+# upstreamApiKey:
+# database:        a PostgreSQL URL
+# valkey:          a Valkey or Redis URL, in place of the bundled one
+
+# A volume for the ledger and batches, in SQLite. For one replica; several need `database`.
+persistence:
+  enabled: false
+  size: 20Gi
+  storageClass: ""
+  existingClaim: ""
+
+replicas: 1
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  targetCPUUtilization: 120  # percent of the request; a replica can use one core
+  metrics: []                # more entries for the HorizontalPodAutoscaler
+
+# Runs when there are several replicas and `valkey` is unset.
+bundledValkey:
+  image: valkey/valkey:8.1-alpine
+  # password: as the secrets above, of letters and digits; generated once, if unset
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
+httpRoute:
+  enabled: true
+# HTTPRoutes of your own that get the policies too: {name, namespace, sectionName}.
+existingRoutes: []
+# The route to the Files and Batch API, when that is on. `enabled` follows httpRoute.enabled unless set.
+batchRoute: {}
+
+envoyExtensionPolicy:
+  enabled: true
+  mergeType: StrategicMerge  # "" on Envoy Gateway 1.8, which lacks the field
+  # A route's list of processors replaces the Gateway's. Repeat the Gateway's here; they run before ours.
+  extProcBefore: []
+backendTrafficPolicy:
+  enabled: true
+  mergeType: StrategicMerge
+  streamIdleTimeout: 15m
+clientTrafficPolicy:
+  enabled: true  # it stays out by itself where Helm can see that the Gateway has one
+# The body of a SecurityPolicy, which the chart attaches to every route.
+securityPolicy: {}
+# Envoy's own limit on each tenant's tokens. It needs Envoy Gateway's rate-limit service.
+tokenRateLimit:
+  enabled: false
+  tokens: 1000000
+  unit: Hour
+
+networkPolicy:
+  enabled: true
+  adminFrom: []  # who may reach the admin port, as NetworkPolicy peers; anyone in the cluster, if empty
+podDisruptionBudget:
+  enabled: true
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+monitoring:
+  scrapeAnnotations: true  # prometheus.io/*, unless there is a ServiceMonitor
+  serviceMonitor: false
+  envoyPodMonitor: false   # Envoy's ext_proc statistics, which show requests that bypass the sidecar
+  prometheusRule: false
+  dashboard: false         # a ConfigMap for Grafana's dashboard loader
+  interval: 15s
+  labels: {}               # for the Prometheus Operator's objects, such as `release: prometheus`
+
+image:
+  repository: llm-extproc  # none is published: build and push your own
+  tag: ""                  # the chart's appVersion, if empty
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+resources:
+  requests: {cpu: 500m, memory: 512Mi}
+  limits: {memory: 1Gi}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+fullnameOverride: ""
