@@ -7,6 +7,8 @@ from msgspec import Struct
 
 ModelCard = dict[str, Any]
 
+STALE_SECONDS = 5
+
 
 class Member(Struct, frozen=True):
     """A ready server as discovery sees it."""
@@ -42,3 +44,8 @@ class Endpoint:
     models: dict[str, ModelCard] = field(default_factory=dict)  # from /v1/models; adapters have a `parent`
     load: EngineLoad | None = None
     probed: bool = False  # the first probe has ended, well or badly
+
+    def fresh_load(self, now: float) -> EngineLoad | None:
+        """None means unknown, which is neither idle nor full."""
+        load = self.load
+        return load if load and now - load.read_at < STALE_SECONDS else None

@@ -1,22 +1,35 @@
-"""Asks each endpoint which models it serves."""
+"""Asks each endpoint which models it serves and how loaded it is."""
 
 import asyncio
 import random
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 import msgspec
 import structlog
 
 from extproc.config import LiveConfig
-from extproc.fleet.endpoint import Endpoint, ModelCard
+from extproc.fleet.endpoint import Endpoint, EngineLoad, ModelCard
+from extproc.fleet.engines import ENGINES, read_load
 from extproc.fleet.registry import Fleet
 
+TICK_SECONDS = 0.05
+BUSY_INTERVAL_SECONDS = 0.2
+IDLE_INTERVAL_SECONDS = 2
 MODELS_INTERVAL_SECONDS = 10
 RETRY_SECONDS = 1
 TIMEOUT_SECONDS = 3
+# In a large fleet, busy endpoints are read less often, to keep to about this rate.
+LOAD_PROBES_PER_SECOND = 100
+MAX_PROBES_PER_TICK = 16
+# How long past its time we wait for the replica that should probe an endpoint, before we do it ourselves.
+STAND_IN_SECONDS = 2
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 
-_ENGINES_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
+_ENGINES_BY_OWNER = {engine.owned_by: engine.name for engine in ENGINES}
 
 log = structlog.get_logger()
 
@@ -29,47 +42,120 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
+@dataclass(slots=True)
+class _Schedule:
+    """Of one page of one endpoint."""
+
+    last: float = float("-inf")
+    failures: int = 0
+    task: asyncio.Task[None] | None = None
+
+
 class Prober:
-    def __init__(self, config: LiveConfig, fleet: Fleet, http: aiohttp.ClientSession) -> None:
+    def __init__(
+        self,
+        config: LiveConfig,
+        fleet: Fleet,
+        http: aiohttp.ClientSession,
+        is_busy: Callable[[Endpoint], bool],
+        on_load: Callable[[Endpoint], None],
+    ) -> None:
         self._config, self._fleet, self._http = config, fleet, http
-        self._changed = asyncio.Event()
-        fleet.subscribe(self._changed.set)
+        self._is_busy, self._on_load = is_busy, on_load
+        # Replicas replace these three to share out the work.
+        self.is_ours: Callable[[Endpoint], bool] = lambda _: True
+        self.share_load: Callable[[Endpoint], None] = lambda _: None
+        self.share_models: Callable[[Endpoint], None] = lambda _: None
+        self._schedules: dict[Endpoint, tuple[_Schedule, _Schedule]] = {}  # models, then load
+        fleet.subscribe(self._on_fleet_change)
+        self._on_fleet_change()
 
     async def run(self) -> None:
-        """Keeps one task for each endpoint, so that a slow one delays no other."""
-        tasks: dict[Endpoint, asyncio.Task[None]] = {}
+        """Each probe is a task of its own, so that a slow endpoint delays no other."""
         async with asyncio.TaskGroup() as group:
             while True:
-                self._changed.clear()
-                present = set(self._fleet.endpoints)
-                for endpoint in tasks.keys() - present:
-                    tasks.pop(endpoint).cancel()
-                for endpoint in present - tasks.keys():
-                    tasks[endpoint] = group.create_task(self._follow_models(endpoint))
-                await self._changed.wait()
+                due = sorted(self._due(time.monotonic()), key=lambda each: each[0].last)
+                for schedule, probe, endpoint in due[:MAX_PROBES_PER_TICK]:
+                    schedule.task = group.create_task(probe(endpoint, schedule))
+                await asyncio.sleep(TICK_SECONDS)
 
-    async def _follow_models(self, endpoint: Endpoint) -> None:
-        failures = 0
-        while True:
-            models = endpoint.models  # a failed probe keeps the last list: slow is not dead
-            try:
-                cards = msgspec.json.decode(await self._get(endpoint, "/v1/models"), type=_ModelList).data
-                models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
-                failures = 0
-            except (ProbeFailed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                if not failures:
-                    log.warning(
-                        "cannot list an endpoint's models", endpoint=endpoint.address, error=str(error)
-                    )
-                failures += 1
-            changed = not endpoint.probed or models.keys() != endpoint.models.keys()
-            endpoint.models, endpoint.probed = models, True
-            for card in models.values():
-                endpoint.engine = endpoint.engine or _ENGINES_BY_OWNER.get(str(card.get("owned_by")), "")
-            if changed:
-                self._fleet.changed()
-            wait = min(RETRY_SECONDS * failures, MODELS_INTERVAL_SECONDS) or MODELS_INTERVAL_SECONDS
-            await asyncio.sleep(wait * random.uniform(0.8, 1))
+    def set_models(self, endpoint: Endpoint, models: dict[str, ModelCard]) -> None:
+        changed = not endpoint.probed or models.keys() != endpoint.models.keys()
+        endpoint.models, endpoint.probed = models, True
+        for card in models.values():
+            endpoint.engine = endpoint.engine or _ENGINES_BY_OWNER.get(str(card.get("owned_by")), "")
+        if endpoint in self._schedules:
+            # Spread out, so that endpoints found together are not asked together for ever.
+            self._schedules[endpoint][0].last = time.monotonic() - random.uniform(0, RETRY_SECONDS / 2)
+        if changed:
+            self._fleet.changed()
+
+    def set_load(self, endpoint: Endpoint, engine: str, load: EngineLoad | None) -> None:
+        endpoint.engine, endpoint.load = engine or endpoint.engine, load
+        if endpoint in self._schedules:
+            self._schedules[endpoint][1].last = time.monotonic()
+        self._on_load(endpoint)
+
+    def _on_fleet_change(self) -> None:
+        before = self._schedules
+        self._schedules = {
+            endpoint: before.pop(endpoint, (_Schedule(), _Schedule())) for endpoint in self._fleet.endpoints
+        }
+        for schedules in before.values():
+            for schedule in schedules:
+                if schedule.task:
+                    schedule.task.cancel()
+
+    def _due(self, now: float) -> list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]]:
+        # An endpoint that gave no reading is asked at the idle rate, whatever it is doing.
+        busy = {endpoint for endpoint in self._schedules if endpoint.load and self._is_busy(endpoint)}
+        busy_interval = min(
+            IDLE_INTERVAL_SECONDS, max(BUSY_INTERVAL_SECONDS, len(busy) / LOAD_PROBES_PER_SECOND)
+        )
+        due: list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]] = []
+        for endpoint, (models, load) in self._schedules.items():
+            retry = min(RETRY_SECONDS * models.failures, MODELS_INTERVAL_SECONDS)
+            if self._is_due(endpoint, models, now - (retry or MODELS_INTERVAL_SECONDS)):
+                due.append((models, self._probe_models, endpoint))
+            if self._is_due(
+                endpoint, load, now - (busy_interval if endpoint in busy else IDLE_INTERVAL_SECONDS)
+            ):
+                due.append((load, self._probe_load, endpoint))
+        return due
+
+    def _is_due(self, endpoint: Endpoint, schedule: _Schedule, cutoff: float) -> bool:
+        if schedule.last > cutoff or (schedule.task and not schedule.task.done()):
+            return False
+        return schedule.last < cutoff - STAND_IN_SECONDS or self.is_ours(endpoint)
+
+    async def _probe_models(self, endpoint: Endpoint, schedule: _Schedule) -> None:
+        try:
+            cards = msgspec.json.decode(await self._get(endpoint, "/v1/models"), type=_ModelList).data
+        except (ProbeFailed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if not schedule.failures:
+                log.warning("cannot list an endpoint's models", endpoint=endpoint.address, error=str(error))
+            schedule.failures += 1
+            self.set_models(endpoint, endpoint.models)  # the last list stands: slow is not dead
+        else:
+            schedule.failures = 0
+            self.set_models(endpoint, {card["id"]: card for card in cards if isinstance(card.get("id"), str)})
+            self.share_models(endpoint)
+
+    async def _probe_load(self, endpoint: Endpoint, schedule: _Schedule) -> None:
+        began = time.monotonic()
+        try:
+            reading = read_load(await self._get(endpoint, "/metrics"), began)
+            if reading is None:
+                raise ProbeFailed("/metrics has no known engine's metrics")
+        except ProbeFailed as error:
+            if not schedule.failures:
+                log.warning("cannot read an endpoint's load", endpoint=endpoint.address, error=str(error))
+            schedule.failures += 1
+            self.set_load(endpoint, "", None)
+        else:
+            schedule.failures = 0
+            self.set_load(endpoint, *reading)
+        self.share_load(endpoint)
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
         key = self._config.current.upstream_api_key

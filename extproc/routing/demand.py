@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from extproc.fleet.endpoint import Endpoint
+from extproc.routing.prefix import Prefix, hash_prompt
 
 
 @dataclass(slots=True, kw_only=True)
@@ -23,3 +24,11 @@ class Demand:
     priority: int = 0
     batch: bool = False
     home: Endpoint | None = None  # holds the stored response that this request names
+    _prefix: Prefix | None = None
+
+    def prefix(self) -> Prefix:
+        """Hashes the prompt on first use, and lets go of its bytes."""
+        if self._prefix is None:
+            self._prefix = hash_prompt(self.prompt, self.prompt_tokens, self.model, self.cache_salt)
+            self.prompt = ()
+        return self._prefix

@@ -1,66 +1,175 @@
-"""Picks the endpoint with the fewest requests in flight, and counts each request until it ends."""
+"""Picks an endpoint for a request, from memory alone, and counts the request in the same step."""
 
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
+from msgspec import Struct
+
 from extproc.config import LiveConfig
-from extproc.domain.values import Outcome, Pick
+from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
+from extproc.routing.account import Account, Placed
 from extproc.routing.affinity import ResponseHomes
+from extproc.routing.books import Books
+from extproc.routing.cost import TERMS, Quote
 from extproc.routing.demand import Demand
+from extproc.routing.health import State
+from extproc.routing.lease import Lease, Leases
+
+__all__ = ["EndpointStatus", "Lease", "Router"]
+
+CANDIDATES_SHOWN = 3
+
+# The pick comes from the first of these ranks that has any endpoint. An engine's own queue closes it only to
+# batch lines: a live request may do best to wait where its prefix is.
+_OPEN, _PAST_ITS_RAMP, _RESTING, _CLOSED, _EJECTED = range(5)
 
 
-class Lease:
-    """One request's claim on an endpoint."""
+class EndpointStatus(Struct, frozen=True):
+    """As this replica sees it. The counts are those of all replicas together."""
 
-    def __init__(self, counts: Counter[Endpoint], endpoint: Endpoint, pick: Pick) -> None:
-        self.endpoint = endpoint
-        self.pick = pick
-        self._counts = counts
-        counts[endpoint] += 1
-
-    def served_by(self, endpoint: Endpoint) -> None:
-        """Envoy's retries took the request to another endpoint."""
-        self._leave()
-        self.endpoint = endpoint
-        self._counts[endpoint] += 1
-
-    def first_token(self) -> None:
-        """A stream's first text arrived. Counting requests has no use for it."""
-
-    def release(self, outcome: Outcome) -> None:
-        """Called exactly once."""
-        self._leave()
-
-    def _leave(self) -> None:
-        self._counts[self.endpoint] -= 1
-        if not self._counts[self.endpoint]:
-            del self._counts[self.endpoint]
+    requests: int
+    batch_requests: int  # of those
+    pending_tokens: int
+    cached_tokens: int  # in our index
+    health: State
+    full: bool
+    ejections: int
 
 
 class Router:
     def __init__(self, config: LiveConfig, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
         self.responses = ResponseHomes()
+        self.books = Books(fleet, clock)
+        self.leases = Leases(self.books)
         self._config = config
         self._fleet = fleet
-        self._counts: Counter[Endpoint] = Counter()
 
     def place(self, demand: Demand, candidates: Sequence[Endpoint]) -> Lease:
-        if demand.home is not None:
-            candidates = [demand.home]
-        best, *rest = sorted(candidates, key=lambda endpoint: (self._counts[endpoint], random.random()))
-        fallbacks = [other.address for other in rest if other.pool == best.pool]
-        wanted = self._config.current.routing.fallbacks
-        pick = Pick(best.pool, best.address, "least-requests", tuple(fallbacks[:wanted]))
-        return Lease(self._counts, best, pick)
+        settings, now = self._config.current.routing, self.clock()
+        reason: str = settings.policy
+        if demand.home is not None and demand.home in candidates:
+            candidates, reason = [demand.home], "stored response"
+        accounts = [self.books.account(endpoint.key) for endpoint in candidates]
+        quote = Quote(demand, self.books.sharers_of(demand.prefix()), now)
+        names: Sequence[str]
+        if settings.policy == "cache-aware":
+            names, terms = TERMS, list(map(quote.terms, candidates, accounts))
+        elif settings.policy == "least-requests":
+            names, terms = ("requests",), [(account.requests,) for account in accounts]
+        else:
+            names, terms = ("turn",), [(account.turn,) for account in accounts]
+
+        ranks = self._ranks(demand, candidates, accounts, now)
+        order = sorted((rank, sum(terms[at]), random.random(), at) for at, rank in enumerate(ranks))
+        shown = tuple(
+            Candidate(
+                candidates[at].address,
+                cost,
+                quote.matched_tokens(accounts[at]),
+                {name: term for name, term in zip(names, terms[at], strict=True) if term},
+            )
+            for _, cost, _, at in order[:CANDIDATES_SHOWN]
+        )
+        best, *rest = [candidates[at] for rank, _, _, at in order if rank < _EJECTED or rank == order[0][0]]
+        fallbacks = [other.address for other in rest if other.pool == best.pool][: settings.fallbacks]
+        matched = shown[0].matched_tokens
+        pick = Pick(
+            best.pool,
+            best.address,
+            reason,
+            tuple(fallbacks),
+            demand.prompt_tokens,
+            matched,
+            len(order),
+            shown,
+        )
+        return self._lease(demand, best, pick)
 
     def track(self, endpoint: Endpoint) -> Lease:
         """Counts a request that Envoy placed by itself."""
-        return Lease(self._counts, endpoint, Pick(endpoint.pool, endpoint.address, "not steered"))
+        return self._lease(Demand(), endpoint, Pick(endpoint.pool, endpoint.address, "not steered"))
+
+    def has_room(self, candidates: Sequence[Endpoint]) -> bool:
+        """Ejected endpoints do not count, unless they are all there is."""
+        now, ejected_has_room, all_ejected = self.clock(), False, True
+        for endpoint in candidates:
+            account = self.books.account(endpoint.key)
+            has_room = not self._is_full(endpoint, account, now)
+            if now < account.health.ejected_until:
+                ejected_has_room |= has_room
+            elif has_room:
+                return True
+            else:
+                all_ejected = False
+        return all_ejected and ejected_has_room
+
+    def observe(self, endpoint: Endpoint) -> None:
+        """`endpoint.load` has been set."""
+        self.books.account(endpoint.key).observe(endpoint.load)
+        self.leases.on_room()
+
+    def is_busy(self, endpoint: Endpoint) -> bool:
+        """Whether its load is worth reading often."""
+        account = self.books.account(endpoint.key)
+        return bool(account.requests or account.waiting() or self.clock() - account.last_placed_at < 1)
 
     def inflight(self) -> dict[Endpoint, int]:
         """This replica's open requests on each endpoint, those that have left the fleet included."""
-        return dict.fromkeys(self._fleet.endpoints, 0) | self._counts
+        return dict.fromkeys(self._fleet.endpoints, 0) | self.leases.counts
+
+    def status(self, endpoint: Endpoint) -> EndpointStatus:
+        account, now = self.books.account(endpoint.key), self.clock()
+        return EndpointStatus(
+            requests=account.requests,
+            batch_requests=account.batch_requests,
+            pending_tokens=round(account.pending_tokens(now)),
+            cached_tokens=account.cache.tokens,
+            health=account.health.state(now),
+            full=self._is_full(endpoint, account, now),
+            ejections=account.health.ejections,
+        )
+
+    def _ranks(
+        self, demand: Demand, candidates: Sequence[Endpoint], accounts: list[Account], now: float
+    ) -> list[int]:
+        cap = self._config.current.admission.max_requests_per_endpoint
+        ranks, busiest = [], None
+        for endpoint, account in zip(candidates, accounts, strict=True):
+            health, rank = account.health, _OPEN
+            if now < health.ejected_until:
+                rank = _EJECTED
+            elif (cap and account.requests >= cap) or (
+                demand.batch and self._is_full(endpoint, account, now)
+            ):
+                rank = _CLOSED
+            elif health.streak and health.is_resting(demand.tenant, account.last_placed_at, now):
+                rank = _RESTING
+            elif now < health.ramp_until:
+                busiest = busiest or max(other.requests for other in accounts)
+                rank = _PAST_ITS_RAMP if account.requests > health.share(now) * busiest else _OPEN
+            ranks.append(rank)
+        return ranks
+
+    def _is_full(self, endpoint: Endpoint, account: Account, now: float) -> bool:
+        cap = self._config.current.admission.max_requests_per_endpoint
+        return bool((cap and account.requests >= cap) or (account.waiting() and endpoint.fresh_load(now)))
+
+    def _lease(self, demand: Demand, endpoint: Endpoint, pick: Pick) -> Lease:
+        if not demand.generates:
+            return Lease(self.leases, endpoint, pick, None)
+        placed = Placed(
+            id=next(self.leases.ids),
+            endpoint_key=endpoint.key,
+            prefix=demand.prefix(),
+            prompt_tokens=demand.prompt_tokens,
+            model=demand.model,
+            tenant=demand.tenant,
+            is_adapter=demand.is_adapter,
+            stream=demand.stream,
+            batch=demand.batch,
+        )
+        return Lease(self.leases, endpoint, pick, placed)

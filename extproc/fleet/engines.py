@@ -1,0 +1,130 @@
+"""What each engine calls its load, and how to pick that out of a /metrics page without parsing the rest."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from extproc.fleet.endpoint import EngineLoad
+
+MAX_SERIES = 256  # of one metric
+MAX_LINE_BYTES = 8192
+
+
+class Engine(Struct, frozen=True):
+    name: str
+    owned_by: str  # in its /v1/models, which names it when its metrics are off
+    waiting: str
+    running: str
+    cache_use: tuple[str, ...] = ()  # the first that is there
+    cache_size: tuple[tuple[str, ...], ...] = ()  # metrics to multiply; the first set that is there
+    cache_info: str = ""  # a metric whose labels hold the factors instead
+    adapters: str = ""
+
+
+ENGINES = (
+    Engine(
+        "vllm",
+        "vllm",
+        "vllm:num_requests_waiting",
+        "vllm:num_requests_running",
+        cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+        cache_size=(("block_size", "num_gpu_blocks"),),
+        cache_info="vllm:cache_config_info",
+        adapters="vllm:lora_requests_info",
+    ),
+    Engine(
+        "sglang",
+        "sglang",
+        "sglang:num_queue_reqs",
+        "sglang:num_running_reqs",
+        cache_use=("sglang:token_usage",),
+        cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
+    ),
+    Engine("llama.cpp", "llamacpp", "llamacpp:requests_deferred", "llamacpp:requests_processing"),
+    Engine(
+        "tensorrt-llm",
+        "tensorrt_llm",
+        "trtllm_num_requests_waiting",
+        "trtllm_num_requests_running",
+        cache_use=("trtllm_kv_cache_utilization",),
+        cache_size=(("trtllm_kv_cache_tokens_per_block", "trtllm_kv_cache_max_blocks"),),
+    ),
+)
+
+_SAMPLE = re.compile(rb"(?:\{(.*)\})?[ \t]+(\S+)")
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*+)"|\w+')
+
+
+def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
+    """The engine's name and its load, or None if the page is no known engine's."""
+    page = b"\n" + page
+    for engine in ENGINES:
+        if waiting := _values(page, engine.waiting):
+            running = _values(page, engine.running)
+            use = next(filter(None, (_values(page, name) for name in engine.cache_use)), None)
+            adapters, max_adapters = _adapters(page, engine)
+            return engine.name, EngineLoad(
+                read_at=read_at,
+                waiting=sum(waiting),
+                running=sum(running) if running else None,
+                cache_use=min(1, sum(use) / len(use)) if use else None,
+                cache_tokens=_cache_tokens(page, engine),
+                adapters=adapters,
+                max_adapters=max_adapters,
+            )
+    return None
+
+
+def _cache_tokens(page: bytes, engine: Engine) -> int | None:
+    """Added up over the series, of which a data-parallel server has one for each engine."""
+    for factors in engine.cache_size:
+        if engine.cache_info:
+            series = [_labels(labels) for labels, _ in _samples(page, engine.cache_info)]
+            columns = [[_number(labels.get(name, "")) or 0 for labels in series] for name in factors]
+        else:
+            columns = [_values(page, name) for name in factors]
+        if tokens := int(sum(map(math.prod, zip(*columns, strict=False)))):
+            return tokens
+    return None
+
+
+def _adapters(page: bytes, engine: Engine) -> tuple[frozenset[str], int | None]:
+    """Old series stay on the page. The value is a time, so the largest is current."""
+    series = _samples(page, engine.adapters, limit=16 * MAX_SERIES) if engine.adapters else ()
+    labels = _labels(max(series, key=lambda sample: sample[1], default=(b"", 0))[0])
+    names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"
+    slots = int(_number(labels.get("max_lora", "")) or 0)
+    return frozenset(filter(None, map(str.strip, names.split(",")))), slots or None
+
+
+def _values(page: bytes, name: str) -> list[float]:
+    return [value for _, value in _samples(page, name)]
+
+
+def _samples(page: bytes, name: str, limit: int = MAX_SERIES) -> Iterator[tuple[bytes, float]]:
+    for end in islice(_occurrences(page, b"\n" + name.encode()), limit):
+        sample = _SAMPLE.match(page, end, end + MAX_LINE_BYTES)  # fails on a longer name
+        if sample and (value := _number(sample[2])) is not None:
+            yield sample[1] or b"", value
+
+
+def _occurrences(page: bytes, start: bytes) -> Iterator[int]:
+    at = 0
+    while (at := page.find(start, at)) >= 0:
+        at += len(start)
+        yield at
+
+
+def _labels(text: bytes) -> dict[str, str]:
+    return dict(_LABEL.findall(text.decode(errors="replace")))
+
+
+def _number(text: bytes | str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if 0 <= number < 1e12 else None

@@ -1,0 +1,62 @@
+"""The cache-aware rule: what sending a request to an endpoint would cost, in tokens of prefill.
+
+docs/routing.md explains each term. The weights were chosen on the benchmark's tuning seeds.
+"""
+
+from itertools import accumulate
+
+from extproc.fleet.endpoint import Endpoint, EngineLoad
+from extproc.routing.account import Account
+from extproc.routing.demand import Demand
+
+TERMS = ("pending", "uncached", "recompute", "held", "requests", "queue", "adapter", "slow")
+
+RECOMPUTE = 4
+RECOMPUTE_PER_REQUEST = 0.2
+PER_HELD_TOKEN = 0.05
+PER_REQUEST = 50
+PER_WAITING_REQUEST = 2000
+LOAD_ADAPTER = 2000
+WAIT_FOR_ADAPTER_SLOT = 10_000
+
+
+class Quote:
+    """Prices one request on any endpoint. `sharers` is how many open requests have each leading block."""
+
+    def __init__(self, demand: Demand, sharers: list[int], now: float) -> None:
+        self._demand, self._now = demand, now
+        self._prefix = prefix = demand.prefix()
+        self._tail_first = prefix.blocks[::-1]
+        # A block that many requests share is worth copying, so its harm is divided among them.
+        sizes = prefix.block_tokens() if sharers else ()
+        discounts = (size * count / (1 + count) for size, count in zip(sizes, sharers, strict=False))
+        self._discount_up_to = list(accumulate(discounts, initial=0))
+
+    def matched_tokens(self, account: Account) -> int:
+        return self._prefix.tokens_in(account.cache.match(self._tail_first))
+
+    def terms(self, endpoint: Endpoint, account: Account) -> tuple[float, ...]:
+        """In the order of TERMS."""
+        demand, discounts = self._demand, self._discount_up_to
+        matched = account.cache.match(self._tail_first)
+        uncached = demand.prompt_tokens - self._prefix.tokens_in(matched)
+        shared_out = uncached - (discounts[-1] - discounts[matched] if matched < len(discounts) else 0)
+        requests = account.requests + account.foreign_requests
+        terms = (
+            account.pending_tokens(self._now),
+            uncached,
+            shared_out * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
+            PER_HELD_TOKEN * account.held_tokens,
+            PER_REQUEST * requests,
+            PER_WAITING_REQUEST * account.waiting(),
+            _adapter_cost(demand.model, account, endpoint.fresh_load(self._now)) if demand.is_adapter else 0,
+        )
+        return (*terms, (account.health.slowness - 1) * sum(terms))
+
+
+def _adapter_cost(adapter: str, account: Account, load: EngineLoad | None) -> int:
+    """The engine lists only busy adapters, so our recent picks stand for those that are loaded and idle."""
+    if adapter in account.adapters or (load and adapter in load.adapters):
+        return 0
+    has_no_slot = load and load.max_adapters and len(load.adapters) >= load.max_adapters
+    return WAIT_FOR_ADAPTER_SLOT if has_no_slot else LOAD_ADAPTER
