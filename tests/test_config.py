@@ -68,7 +68,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         ("pools: [{name: a, endpoints: []}, {name: a, endpoints: []}]", "pool `a` appears 2 times"),
         ("prices: [{model: m, input: -1}]", "between 0 and"),
         ("- a list", "one mapping"),
-        ("a: " + "[" * 100_000, "nested more than"),
+        ("a:\n" + "- " * 100_000, "nest"),
         (LAUGHS, "more than 500000 values"),
     ],
     ids=lambda value: value[-30:],

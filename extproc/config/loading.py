@@ -94,7 +94,7 @@ def _read_document(text: bytes, lines: dict[str, int]) -> dict[str, Any]:
         if isinstance(node, yaml.SequenceNode):
             return [read(item, f"{place}[{index}]", depth + 1) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
-            if re.fullmatch(r"\d{1,3}(_\d{3})+", node.value) and not node.style:
+            if re.fullmatch(r"\d{1,3}(_\d{3})+", node.value) and node.tag.endswith(":int"):
                 return node.value.replace("_", "")
             return None if node.tag.endswith(":null") else node.value
         merged: dict[str, Any] = {}

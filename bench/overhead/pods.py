@@ -1,0 +1,86 @@
+"""Simulated pods that cost as little as they can, so that the two cores are left to what is measured.
+
+They replay bytes captured from vLLM. The prompt "5 chunks, 20 ms apart" asks for a stream: headers and fields
+of our own would not pass every proxy.
+"""
+
+import asyncio
+import json
+import re
+import sys
+from typing import Any
+
+import uvloop
+
+from tests.harness.captures import CAPTURES, load_captures
+
+MODEL = "smollm2"
+
+_CAPTURED = {capture.case: capture for capture in load_captures() if capture.server == "vllm"}
+_OPENING, _TOKEN, *_, _FINISH, _USAGE, _DONE = (
+    event + b"\n\n" for event in _CAPTURED["chat-stream-usage"].body.encode().split(b"\n\n")[:-1]
+)
+_HEAD = b"HTTP/1.1 200 OK\r\nserver: simulated\r\ncontent-type: %s\r\n"
+_INFO = json.dumps({"model_path": MODEL, "served_model_name": MODEL, "is_generation": True}).encode()
+
+
+def addresses(count: int, port: int) -> list[str]:
+    return [f"127.0.1.{number + 1}:{port}" for number in range(count)]
+
+
+def _whole(body: bytes, content_type: bytes = b"application/json") -> bytes:
+    return _HEAD % content_type + b"content-length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def _chunk(data: bytes) -> bytes:
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+_REPLY = _whole(_CAPTURED["chat-buffered"].body.encode())
+_PAGES = {
+    b"/metrics": _whole((CAPTURES / "vllm/metrics-idle.txt").read_bytes(), b"text/plain"),
+    b"/v1/models": _whole((CAPTURES / "vllm/models.json").read_bytes()),
+}
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        self._transport, self._received = transport, bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        head, blank, _ = self._received[:8192].partition(b"\r\n\r\n")
+        length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
+        if not blank or (length and len(self._received) < len(head) + 4 + int(length[1])):
+            return
+        if not length and b"chunked" in head and not self._received.endswith(b"\r\n0\r\n\r\n"):
+            return
+        request, self._received = self._received, bytearray()
+        if head.startswith(b"GET"):
+            self._transport.write(_PAGES.get(bytes(head.split()[1])) or _whole(_INFO))
+        elif len(request) < 8192 and (asked := re.search(rb"(\d+) chunks, (\d+) ms apart", request)):
+            self._transport.write(
+                _HEAD % b"text/event-stream" + b"transfer-encoding: chunked\r\n\r\n" + _chunk(_OPENING)
+            )
+            self._stream(int(asked[1]), int(asked[2]) / 1000, b'"include_usage":true' in request)
+        else:
+            self._transport.write(_REPLY)
+
+    def _stream(self, left: int, gap: float, with_usage: bool) -> None:
+        if self._transport.is_closing():
+            return
+        if left:
+            self._transport.write(_chunk(_TOKEN))
+            asyncio.get_running_loop().call_later(gap, self._stream, left - 1, gap, with_usage)
+        else:
+            self._transport.write(_chunk(_FINISH + _USAGE * with_usage + _DONE) + _chunk(b""))
+
+
+async def serve(count: int, port: int) -> None:
+    hosts = [address.split(":")[0] for address in addresses(count, port)]
+    server = await asyncio.get_running_loop().create_server(Connection, hosts, port, backlog=4096)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2])))

@@ -1,0 +1,111 @@
+"""The gateways under measurement, each started afresh in front of the same pods."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import httpx2 as httpx
+import psutil
+
+from bench.overhead.pods import MODEL
+from extproc.local import bootstrap
+from extproc.local.children import free_address
+from tests.harness.product import Envoy, Sidecar, client_for, processor_of
+from tests.harness.waiting import wait_for
+
+ENVOY, FLOOR, OURS, SGLANG, EXTERNAL = "Envoy alone", "floor", "llm-extproc", "sglang-router", "external"
+ALIAS = "alias"
+
+
+@dataclass
+class Subject:
+    address: str
+    process: psutil.Process | None  # the processor, or the router
+    envoy: psutil.Process | None
+
+
+@dataclass
+class External:
+    address: str
+    pid: int
+    full_duplex: bool
+
+
+@contextmanager
+def background(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-m", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def start(name: str, pods: list[str], external: External | None) -> Iterator[Subject]:
+    with ExitStack() as stack:
+        subject = _start_sglang(stack, pods) if name == SGLANG else _start_envoy(stack, name, pods, external)
+        with closing(client_for(subject.address)) as client:
+            wait_for(lambda: _answers(client), 120, f"{name} to answer")
+        yield subject
+
+
+def _start_envoy(stack: ExitStack, name: str, pods: list[str], external: External | None) -> Subject:
+    processor: Any = SimpleNamespace(grpc_address=free_address(), api_address=free_address(), config={})
+    pid = None
+    if name == OURS:
+        alias = {"name": ALIAS, "targets": [{"model": MODEL}]}
+        processor = Sidecar({"pools": [{"name": "default", "endpoints": pods}], "models": [alias]})
+        pid = stack.enter_context(closing(processor)).process.pid
+    elif name == FLOOR:
+        pid = stack.enter_context(background("bench.overhead.floor", processor.grpc_address)).pid
+    elif name == EXTERNAL and external:
+        processor.grpc_address, pid = external.address, external.pid
+
+    def adjust(manager: bootstrap.Json, _clusters: list[bootstrap.Json]) -> None:
+        settings = processor_of(manager)
+        settings["failure_mode_allow"] = False  # a bypass must not pass for speed
+        if name == EXTERNAL and external and external.full_duplex:
+            for direction in ("request", "response"):
+                settings["processing_mode"][f"{direction}_body_mode"] = "FULL_DUPLEX_STREAMED"
+                settings["processing_mode"][f"{direction}_trailer_mode"] = "SEND"
+        if name == ENVOY:
+            manager["http_filters"] = [
+                each for each in manager["http_filters"] if each["name"] != bootstrap.EXT_PROC
+            ]
+
+    envoy = stack.enter_context(closing(Envoy([processor], {"default": pods}, adjust)))
+    return Subject(envoy.address, psutil.Process(pid) if pid else None, psutil.Process(envoy.process.pid))
+
+
+def _start_sglang(stack: ExitStack, pods: list[str]) -> Subject:
+    address = free_address()
+    router = background(
+        "sglang_router.launch_router",
+        *("--host", "127.0.0.1", "--port", address.split(":")[1], "--policy", "cache_aware"),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_address().split(":")[1]),
+        *("--worker-urls", *(f"http://{pod}" for pod in pods)),
+    )
+    process = psutil.Process(stack.enter_context(router).pid)
+
+    def knows_every_pod() -> bool:
+        with suppress(httpx.TransportError), closing(client_for(address)) as client:
+            return sum(worker["is_healthy"] for worker in client.get("/workers").json()["workers"]) == len(
+                pods
+            )
+        return False
+
+    wait_for(knows_every_pod, 120)
+    return Subject(address, process, None)
+
+
+def _answers(client: httpx.Client) -> bool:
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
+    with suppress(httpx.TransportError):
+        return client.post("/v1/chat/completions", json=body).is_success
+    return False

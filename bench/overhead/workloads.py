@@ -1,0 +1,162 @@
+"""The traffic, and what is measured while it runs."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+import psutil
+
+from bench.overhead.pods import MODEL
+from bench.overhead.subjects import ALIAS, Subject
+
+Figures = dict[str, float]
+
+STREAMS, CHUNKS, CHUNK_GAP_MS = 40, 150, 20
+SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 1500, 150, 4
+LARGE_PROMPT_BYTES = 400_000  # about 100,000 tokens
+OPEN_STREAMS = 5000
+IDLE_SECONDS = 10
+
+_WORDS = ("the", "of", "a", "model", "token", "cache", "prompt", "server", "request", "stream", "answer")
+_serial = count()
+
+
+class Client:
+    def __init__(self, http: aiohttp.ClientSession, subject: Subject, model: str) -> None:
+        self.http, self.subject, self.model = http, subject, model
+        self._url = f"http://{subject.address}/v1/chat/completions"
+
+    def body(self, prompt: str = "What is the capital of France?", **fields: Any) -> bytes:
+        messages = [{"role": "user", "content": f"{prompt} {next(_serial)}"}]
+        return msgspec.json.encode({"model": self.model, "messages": messages, **fields})
+
+    async def open(self, body: bytes) -> aiohttp.ClientResponse:
+        reply = await self.http.post(self._url, data=body, headers={"content-type": "application/json"})
+        assert reply.status == 200, await reply.text()
+        return reply
+
+    async def send(self, body: bytes) -> bytes:
+        return await (await self.open(body)).read()
+
+    async def send_all(self, bodies: list[bytes], clients: int) -> list[float]:
+        """Gives each request's seconds."""
+        waiting, seconds = iter(bodies), []
+
+        async def one_client() -> None:
+            for body in waiting:
+                started = time.perf_counter()
+                await self.send(body)
+                seconds.append(time.perf_counter() - started)
+
+        await asyncio.gather(*(one_client() for _ in range(clients)))
+        return seconds
+
+
+@contextmanager
+def cpu_for_each(subject: Subject, units: float, figures: Figures) -> Iterator[None]:
+    processes = {
+        name: each for name, each in (("cpu", subject.process), ("envoy_cpu", subject.envoy)) if each
+    }
+    before = {name: _cpu_seconds(process) for name, process in processes.items()}
+    yield
+    figures |= {name: (_cpu_seconds(process) - before[name]) / units for name, process in processes.items()}
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    """From the process's own clock, as Linux numbers it. /proc counts only hundredths of a second."""
+    return time.clock_gettime((~process.pid << 3) | 2)
+
+
+async def chunks(client: Client, **fields: Any) -> Figures:
+    async def stream(number: int) -> None:
+        await asyncio.sleep(number / STREAMS * CHUNK_GAP_MS / 1000)
+        reply = await client.send(client.body(f"{CHUNKS} chunks, {CHUNK_GAP_MS} ms apart", stream=True, **fields))
+        assert reply.count(b'"%s"' % client.model.encode()) > CHUNKS
+
+    figures: Figures = {}
+    with cpu_for_each(client.subject, STREAMS * CHUNKS, figures):
+        await asyncio.gather(*map(stream, range(STREAMS)))
+    return figures
+
+
+async def requests(client: Client, bodies: list[bytes]) -> Figures:
+    """CPU with several clients at once, then latency with one."""
+    figures: Figures = {}
+    busy, alone = bodies[: len(bodies) // 2], bodies[len(bodies) // 2 :]
+    with cpu_for_each(client.subject, len(busy), figures):
+        await client.send_all(busy, CLIENTS)
+    percentiles = statistics.quantiles(await client.send_all(alone, 1), n=100)
+    return figures | {"p50": percentiles[49], "p99": percentiles[98]}
+
+
+async def small_requests(client: Client) -> Figures:
+    return await requests(client, [client.body() for _ in range(SMALL_REQUESTS)])
+
+
+async def large_requests(client: Client) -> Figures:
+    """The first half of each prompt is one of ten shared documents, and the rest is its own."""
+
+    def half(seed: int) -> str:
+        return " ".join(random.Random(seed).choices(_WORDS, k=LARGE_PROMPT_BYTES // 10))[
+            : LARGE_PROMPT_BYTES // 2
+        ]
+
+    shared, own = [half(seed) for seed in range(10)], half(10)
+    prompts = (f"{shared[number % 10]} {next(_serial)} {own}" for number in range(LARGE_REQUESTS))
+    return await requests(client, [client.body(prompt) for prompt in prompts])
+
+
+async def idle(client: Client) -> Figures:
+    figures: Figures = {}
+    with cpu_for_each(client.subject, IDLE_SECONDS, figures):
+        await asyncio.sleep(IDLE_SECONDS)
+    return figures
+
+
+async def open_streams(client: Client) -> Figures:
+    """Memory for each stream once all are open, and again after each has carried more chunks."""
+    process = client.subject.process or client.subject.envoy
+    assert process is not None
+    before, room = process.memory_info().rss, asyncio.Semaphore(50)
+
+    async def open_one() -> aiohttp.ClientResponse:
+        async with room:
+            return await client.open(client.body("1000 chunks, 2500 ms apart", stream=True))
+
+    replies = await asyncio.gather(*(open_one() for _ in range(OPEN_STREAMS)))
+    figures = {"base_memory": before}
+    for name, wait in (("stream_memory", 3), ("stream_memory_later", 20)):
+        await asyncio.sleep(wait)
+        figures[name] = (process.memory_info().rss - before) / OPEN_STREAMS
+    assert not any(reply.content.is_eof() or reply.content.exception() for reply in replies)
+    for reply in replies:
+        reply.close()
+    return figures
+
+
+class Workload(NamedTuple):
+    title: str
+    run: Callable[[Client], Awaitable[Figures]]
+    pods: int = 4
+    model: str = MODEL  # for llm-extproc; the others have no aliases
+    once: bool = False
+
+
+WORKLOADS = {
+    "chunk": Workload(
+        "A streamed chunk", lambda client: chunks(client, stream_options={"include_usage": True})
+    ),
+    "injected": Workload("A streamed chunk, usage injected", chunks),
+    "alias": Workload("A streamed chunk under an alias", chunks, model=ALIAS),
+    "small": Workload("A small unstreamed request", small_requests),
+    "streams": Workload(f"{OPEN_STREAMS:,} open streams", open_streams, once=True),
+    "large": Workload("A 100k-token prompt, 100 pods", large_requests, pods=100),
+    "idle": Workload("Idle, 100 pods", idle, pods=100, once=True),
+}
