@@ -1,0 +1,182 @@
+"""Keeps recent exchanges in memory. It only files values; `records.py` does the work when someone reads."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from extproc.config import LiveConfig
+from extproc.config.schema import Config
+from extproc.domain.values import Body, Outcome, Request
+from extproc.formats.excerpts import without_media
+
+# What a record without bodies counts against the byte budget.
+RECORD_BYTES = 4096
+
+State = Literal["all", "open", "finished", "failed"]
+
+
+class Query(Struct, frozen=True, kw_only=True):
+    model: str = ""  # an alias stands for its targets
+    tenant: str = ""
+    id: str = ""  # ours, or the client's x-request-id
+    state: State | None = None
+
+    @property
+    def is_model_only(self) -> bool:
+        return not (self.tenant or self.id or self.state)
+
+
+@dataclass(slots=True)
+class Entry:
+    request: Request
+    model: str
+    prompt: Body | None = None
+    reply: Body | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def size(self) -> int:
+        return RECORD_BYTES + sum(len(body.data) for body in (self.prompt, self.reply) if body)
+
+
+def served_names(config: Config, model: str) -> Collection[str]:
+    alias = config.aliases.get(model)
+    return [target.model for target in alias.targets] if alias else [model]
+
+
+class Recorder:
+    """An entry lives while it is open, or is in its model's ring or in that of failures."""
+
+    def __init__(self, config: LiveConfig) -> None:
+        self.size = 0
+        self._config, self._previous = config, config.current
+        self._entries: OrderedDict[str, Entry] = OrderedDict()  # by when they last changed
+        self._rings: dict[str, dict[str, None]] = {}
+        self._failures: dict[str, None] = {}
+        self._open_size = 0
+        config.subscribe(self._on_reload)
+
+    def start(self, request: Request, body: bytes | None) -> None:
+        settings = self._config.current.recorder
+        if settings.per_model or settings.failures:
+            # Open requests get half of the budget, so that a burst cannot push out every finished one.
+            room = max(0, settings.max_bytes // 2 - self._open_size)
+            prompt = self._cut(Body(body, len(body)), room) if body else None
+            self._add(Entry(request, request.served_model, prompt))
+            self._keep_to_budget()
+
+    def settle(self, outcome: Outcome) -> None:
+        config, key = self._config.current, outcome.request.id
+        started = self._remove_entry(key)
+        entry = Entry(outcome.request, outcome.model, started.prompt if started else None, None, outcome)
+        if outcome.reply or outcome.prompt:  # `log.text` alone also sets these
+            entry.outcome = replace(outcome, prompt=None, reply=None)
+            if outcome.reply and config.record_bodies:
+                entry.reply = self._cut(outcome.reply, config.recorder.max_bytes)
+        self._add(entry)
+        if outcome.result != "ok":
+            self._failures[key] = None
+        if outcome.error_code != "model_not_found":  # a made-up name gets no ring
+            self._rings.setdefault(entry.model, {})[key] = None
+            self._trim(self._rings[entry.model], config.recorder.per_model)
+        self._trim(self._failures, config.recorder.failures)
+        self._keep_to_budget()
+
+    def find(self, query: Query, limit: int) -> list[Entry]:
+        """The newest that match, oldest first."""
+        found = sorted(filter(self._matcher(query), self._entries.values()), key=_arrival)
+        return found[-limit:] if limit else []
+
+    def clear(self, model: str) -> int:
+        return self._remove_all(self._matcher(Query(model=model, state="all")))
+
+    def _matcher(self, query: Query) -> Callable[[Entry], bool]:
+        models = served_names(self._config.current, query.model)
+
+        def matches(entry: Entry) -> bool:
+            request, outcome = entry.request, entry.outcome
+            match query.state:
+                case "open" | "finished":
+                    in_state = (outcome is None) == (query.state == "open")
+                case "failed":
+                    in_state = outcome is not None and outcome.result != "ok"
+                case _:
+                    in_ring = outcome is None or request.id in self._rings.get(entry.model, ())
+                    in_state = in_ring or not query.is_model_only
+            return (
+                in_state
+                and (not query.model or entry.model in models or request.model == query.model)
+                and query.tenant in ("", request.tenant)
+                and query.id in ("", request.id, request.client_request_id)
+            )
+
+        return matches
+
+    def _cut(self, body: Body, room: int) -> Body:
+        settings = self._config.current.recorder
+        limit = min(room, settings.max_body_bytes, settings.max_bytes // 4)
+        return body if len(body.data) <= limit else replace(body, data=without_media(body.data, limit))
+
+    def _add(self, entry: Entry) -> None:
+        self._entries[entry.request.id] = entry
+        self._count(entry, entry.size)
+
+    def _count(self, entry: Entry, change: int) -> None:
+        self.size += change
+        if entry.outcome is None:
+            self._open_size += change
+
+    def _trim(self, ring: dict[str, None], length: int) -> None:
+        while len(ring) > length:
+            del ring[key := next(iter(ring))]
+            if key not in self._failures and key not in self._rings.get(self._entries[key].model, ()):
+                self._remove_entry(key)
+
+    def _keep_to_budget(self) -> None:
+        while self.size > self._config.current.recorder.max_bytes:
+            self._remove_entry(next(iter(self._entries)))
+
+    def _remove_entry(self, key: str) -> Entry | None:
+        if entry := self._entries.pop(key, None):
+            self._count(entry, -entry.size)
+            self._failures.pop(key, None)
+            ring = self._rings.get(entry.model, {})
+            ring.pop(key, None)
+            if not ring:
+                self._rings.pop(entry.model, None)
+        return entry
+
+    def _remove_all(self, matches: Callable[[Entry], bool]) -> int:
+        keys = [key for key, entry in self._entries.items() if matches(entry)]
+        for key in keys:
+            self._remove_entry(key)
+        return len(keys)
+
+    def _on_reload(self) -> None:
+        old, new = self._previous, self._config.current
+        self._previous = new
+        models = _declared_models(old) - _declared_models(new)
+        pools = {pool.name for pool in old.pools} - {pool.name for pool in new.pools}
+        self._remove_all(
+            lambda entry: (
+                not models.isdisjoint((entry.model, entry.request.model))
+                or (entry.outcome is not None and entry.outcome.pool in pools)
+                or (not new.record_bodies and bool(entry.prompt or entry.reply))
+            )
+        )
+        for ring in list(self._rings.values()):
+            self._trim(ring, new.recorder.per_model)
+        self._trim(self._failures, new.recorder.failures)
+        self._keep_to_budget()
+
+
+def _declared_models(config: Config) -> set[str]:
+    return {*config.aliases, *(model for pool in config.pools for model in pool.models)}
+
+
+def _arrival(entry: Entry) -> float:
+    return entry.request.received_at

@@ -1,0 +1,133 @@
+"""`/requests` on the admin listener: the recorder, of this replica and of the others."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from extproc.domain.values import Refusal
+from extproc.exchange.gateway import Gateway
+from extproc.usage.recorder import Entry, Query, Recorder, served_names
+from extproc.usage.records import BODY_FIELDS, Record, to_record
+
+DEFAULT_LIMIT = 100
+# Valkey hangs up on a subscriber that falls 32 MiB behind.
+MAX_ANSWER_BODY_CHARACTERS = 4 * 1024 * 1024
+
+AskOthers = Callable[[bytes], Awaitable[Mapping[str, bytes | None]]]
+
+
+class Search(Query, frozen=True, kw_only=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    bodies: bool = True
+
+
+class Question(Struct):
+    search: Search
+    clear: bool = False
+
+
+class Answer(Struct):
+    records: list[Record] = []
+    cleared: int = 0
+
+
+class RecorderApi:
+    def __init__(self, gateway: Gateway, recorder: Recorder, replica: str) -> None:
+        self.ask_others: AskOthers | None = None
+        self._gateway, self._recorder, self._replica = gateway, recorder, replica
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/requests", self._get), web.delete("/requests", self._delete)]
+
+    async def answer_replica(self, question: bytes) -> bytes:
+        answer = await self._answer(msgspec.json.decode(question, type=Question))
+        room = MAX_ANSWER_BODY_CHARACTERS
+        for record in reversed(answer.records):
+            for field in record.keys() & BODY_FIELDS:
+                if len(record[field]) > room:
+                    record[field] = record[field][:room]
+                    record["request_truncated" if field == "request" else "response_truncated"] = True
+                room -= len(record[field])
+        return msgspec.json.encode(answer)
+
+    async def _get(self, request: web.Request) -> web.Response:
+        search = _read_search(request)
+        if search.is_model_only and not search.model:
+            raise Refusal(400, "model_required", "Name a `model`, or search by `tenant`, `id` or `state`.")
+        answers, silent = await self._ask_all(Question(search))
+        records = [record for answer in answers for record in answer.records]
+        records = sorted(records, key=lambda record: record["timings"]["received_at"])[-self._limit(search) :]
+        if search.is_model_only and not records:
+            note = f" {len(silent)} of the replicas did not answer." if silent else ""
+            raise Refusal(404, "no_records", f"There are no records of `{search.model[:100]}`.{note}")
+        page = {
+            "model": search.model or None,
+            "count": len(records),
+            "config": self._describe(search.model) if search.model else None,
+            "records": records,
+            "unreachable_replicas": silent,
+        }
+        return json_page(page)
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        search = _read_search(request)
+        if not (search.model and search.is_model_only):
+            raise Refusal(400, "model_required", "Name the `model` to clear, and no other filter.")
+        answers, silent = await self._ask_all(Question(search, clear=True))
+        deleted = sum(answer.cleared for answer in answers)
+        return json_page({"model": search.model, "deleted": deleted, "unreachable_replicas": silent})
+
+    async def _ask_all(self, question: Question) -> tuple[list[Answer], list[str]]:
+        others = await self.ask_others(msgspec.json.encode(question)) if self.ask_others else {}
+        answers = [msgspec.json.decode(answer, type=Answer) for answer in others.values() if answer]
+        return [await self._answer(question), *answers], [name for name in others if not others[name]]
+
+    async def _answer(self, question: Question) -> Answer:
+        search = question.search
+        if question.clear:
+            return Answer(cleared=self._recorder.clear(search.model))
+
+        def show(entries: list[Entry]) -> list[Record]:
+            return [to_record(entry, search.bodies) | {"replica": self._replica} for entry in entries]
+
+        return Answer(await asyncio.to_thread(show, self._recorder.find(search, self._limit(search))))
+
+    def _limit(self, search: Search) -> int:
+        per_model = self._gateway.config.current.recorder.per_model
+        return search.limit or (per_model if search.is_model_only else DEFAULT_LIMIT)
+
+    def _describe(self, model: str) -> dict[str, Any]:
+        config, catalog = self._gateway.config.current, self._gateway.catalog
+        served = served_names(config, model)
+        servers = [
+            {
+                "endpoint": endpoint.address,
+                "pool": endpoint.pool,
+                "engine": endpoint.engine,
+                "model": endpoint.models.get(name),
+                "cache_tokens": endpoint.load and endpoint.load.cache_tokens,
+            }
+            for name in served
+            for endpoint in catalog.serving(name)
+        ]
+        declared = [pool.name for pool in config.pools if not set(served).isdisjoint(pool.models)]
+        pools = list(dict.fromkeys([server["pool"] for server in servers] + [*declared]))
+        alias = config.aliases.get(model)
+        targets = alias.targets if alias else [{"model": model, "weight": 1}]
+        return {"pool": next(iter(pools), None), "pools": pools, "targets": targets, "servers": servers}
+
+
+def json_page(value: object) -> web.Response:
+    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json", headers=headers)
+
+
+def _read_search(request: web.Request) -> Search:
+    try:
+        return msgspec.convert(dict(request.query), Search, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "invalid_parameter", f"{error}.".replace("$.", "")) from None
