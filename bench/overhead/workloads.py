@@ -77,7 +77,9 @@ def _cpu_seconds(process: psutil.Process) -> float:
 async def chunks(client: Client, **fields: Any) -> Figures:
     async def stream(number: int) -> None:
         await asyncio.sleep(number / STREAMS * CHUNK_GAP_MS / 1000)
-        reply = await client.send(client.body(f"{CHUNKS} chunks, {CHUNK_GAP_MS} ms apart", stream=True, **fields))
+        reply = await client.send(
+            client.body(f"{CHUNKS} chunks, {CHUNK_GAP_MS} ms apart", stream=True, **fields)
+        )
         assert reply.count(b'"%s"' % client.model.encode()) > CHUNKS
 
     figures: Figures = {}

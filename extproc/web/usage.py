@@ -1,11 +1,8 @@
 """The ledger on the admin listener: OpenAI's usage and costs API, and a plain report."""
 
-import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from extproc.config import LiveConfig
@@ -13,8 +10,7 @@ from extproc.domain.ledger import DAY, DIMENSIONS, HOUR, MINUTE, Counts, Ledger,
 from extproc.domain.values import NANOS_PER_UNIT
 from extproc.usage.report import BUCKETS, report_row
 from extproc.web import query
-
-Json = dict[str, Any]
+from extproc.web.listing import Json, encoded, json_reply
 
 # Each width's seconds, and its default and greatest number of buckets on a page.
 _WIDTHS = {"1m": (MINUTE, 60, 1440), "1h": (HOUR, 24, 168), "1d": (DAY, 7, 31)}
@@ -49,8 +45,8 @@ class UsageApi:
             only={name: values for name, values in only.items() if values},
         )
         rows, currency = await self._ledger.usage(asked), self._config.current.currency
-        return await _json(
-            lambda: {"currency": currency, "data": [_encoded(report_row(row)) for row in rows]}
+        return await json_reply(
+            lambda: {"currency": currency, "data": [encoded(report_row(row)) for row in rows]}
         )
 
     async def completions(self, request: web.Request) -> web.Response:
@@ -114,7 +110,7 @@ class UsageApi:
                 for at in range(start - start % width, end, width)
             }
             for row in rows:
-                buckets[row.start]["results"].append(_encoded(described(row)))
+                buckets[row.start]["results"].append(encoded(described(row)))
             cursor = str(end) if end < last else None
             return {
                 "object": "page",
@@ -123,20 +119,10 @@ class UsageApi:
                 "next_page": cursor,
             }
 
-        return await _json(page)
+        return await json_reply(page)
 
 
 def _wanted(request: web.Request, name: str) -> Sequence[str | bool]:
     if name == "batch":
         return [value == "true" for value in query.several(request, name, ("true", "false"))]
     return query.several(request, name)
-
-
-def _encoded(row: Json) -> msgspec.Raw:
-    """A row at a time, because a thread holds the interpreter for the whole of one call to the encoder."""
-    return msgspec.Raw(msgspec.json.encode(row))
-
-
-async def _json(build: Callable[[], Json]) -> web.Response:
-    body = await asyncio.to_thread(lambda: msgspec.json.encode(build()))
-    return web.Response(body=body, content_type="application/json")

@@ -1,6 +1,7 @@
 """A store on either database, which a test can also reach behind the product's back."""
 
 import hashlib
+import json
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -9,9 +10,11 @@ import openai
 import psycopg
 
 from extproc.store.drivers import SQLITE_FILE, driver_for
-from tests.harness.product import EXTPROC
+from tests.harness.product import EXTPROC, chat
+from tests.harness.waiting import wait_for
 
 KINDS = ("sqlite", "postgres")
+ENDED = ("completed", "failed", "expired", "cancelled")
 
 
 class Store:
@@ -58,3 +61,42 @@ def usage_of(sidecar, **query):
 
 def command(*arguments, **options):
     return subprocess.run([*EXTPROC, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def request_line(custom_id, body=None, url="/v1/chat/completions", **fields):
+    line = {"custom_id": custom_id, "method": "POST", "url": url, "body": body or chat(custom_id), **fields}
+    return json.dumps(line, ensure_ascii=False)
+
+
+def jsonl(lines):
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def submit(client, content, endpoint="/v1/chat/completions", **options):
+    data = content if isinstance(content, bytes) else jsonl(content)
+    file = client.files.create(file=("input.jsonl", data), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h", **options)
+
+
+def batch_when(client, batch, condition, timeout=60):
+    seen = [batch]
+
+    def check():
+        seen[0] = client.batches.retrieve(batch.id)
+        return condition(seen[0])
+
+    wait_for(check, timeout, lambda: seen[0])
+    return seen[0]
+
+
+def finish(client, batch, timeout=60):
+    """The ended batch and the lines of its two files, once they are seen to agree with its counts."""
+    batch = batch_when(client, batch, lambda now: now.status in ENDED, timeout)
+    output, errors = (
+        [json.loads(line) for line in client.files.content(file_id).text.splitlines()] if file_id else []
+        for file_id in (batch.output_file_id, batch.error_file_id)
+    )
+    counts = batch.request_counts
+    assert (len(output), len(errors)) == (counts.completed, counts.failed + counts.cancelled)
+    assert len({line["line"] for line in output + errors}) == len(output + errors) == counts.total
+    return batch, output, errors

@@ -22,7 +22,7 @@ def migrate(db: Connection) -> None:
     # Of replicas that start together, one migrates and the others wait. On SQLite, every write locks.
     if db.dialect.name == "postgresql":
         db.execute(select(func.pg_advisory_xact_lock(_LOCK)))
-    found = _revision(db)
+    found = revision_of(db)
     if found < REVISION:
         from alembic import command, config  # slow to import, and rarely needed
 
@@ -34,7 +34,7 @@ def migrate(db: Connection) -> None:
         raise StoreUnavailable(f"its format, revision {found}, needs a newer release of llm-extproc")
 
 
-def _revision(db: Connection) -> int:
+def revision_of(db: Connection) -> int:
     if not inspect(db).has_table("alembic_version"):
         return 0
     found = str(db.scalar(text("SELECT version_num FROM alembic_version")) or 0)

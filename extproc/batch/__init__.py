@@ -1,0 +1,1 @@
+"""Batches: reading their input, and running their lines on spare capacity."""

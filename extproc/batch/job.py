@@ -1,0 +1,164 @@
+"""One batch's life on the replica that leases it: read the input, run the lines, write off the rest, close.
+
+The database holds all progress, so a job may be dropped at any point and begun again elsewhere.
+"""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
+from msgspec.json import encode
+
+from extproc.batch import results
+from extproc.batch.reader import MAX_INPUT_BYTES, BadInput, InputReader
+from extproc.batch.sending import Attempt, Placed, Sender
+from extproc.config.schema import MIB
+from extproc.domain.batches import STOPPING, Batch, BatchStore, File, FileStore, Line, LineResult
+from extproc.domain.storage import StoreUnavailable
+
+ATTEMPTS = 6
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_WAIT_SECONDS = 30
+# Past these, no new line starts: the servers are failing, or the database is behind.
+MAX_RETRYING_LINES = 64
+MAX_UNSAVED_BYTES = 8 * MIB
+ROWS_PER_WRITE = 500
+SAVE_SECONDS = 0.05
+STORE_RETRY_SECONDS = 0.5
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class Job:
+    def __init__(self, batch: Batch, files: FileStore, store: BatchStore, sender: Sender) -> None:
+        self.batch = batch
+        self._files, self._store, self._sender = files, store, sender
+        self._turn = asyncio.Lock()  # lines are placed one at a time, so one that must wait holds the rest
+        self._line_ended = asyncio.Event()
+        self._waiting: set[asyncio.Task[None]] = set()
+        self._sent: set[asyncio.Task[None]] = set()
+        self._retrying: set[int] = set()
+        self._unsaved: list[LineResult] = []
+        self._unsaved_bytes = 0
+        self._leaving = False
+
+    async def run(self, max_line_bytes: int) -> None:
+        if not self.batch.total and not await self._read_input(max_line_bytes):
+            return
+        if self.batch.status == "in_progress" and not self._leaving:
+            async with asyncio.TaskGroup() as tasks:
+                self._waiting.add(tasks.create_task(self._start_lines(tasks)))
+                await self._save_results()
+        if self.batch.status in STOPPING:
+            write_off = results.cancelled if self.batch.status == "cancelling" else results.expired
+            async for lines in self._pending():
+                await _patiently(self._store.record, self.batch.id, list(map(write_off, lines)))
+        await _patiently(self._store.close, self.batch.id)
+
+    def update(self, batch: Batch) -> None:
+        if batch.status in STOPPING:
+            self.batch = batch
+            self.leave(at_once=True)
+
+    def leave(self, *, at_once: bool) -> None:
+        """Starts no more lines. Results already in hand are still stored."""
+        self._leaving = True
+        for task in self._waiting | (self._sent if at_once else set()):
+            task.cancel()
+
+    async def _read_input(self, max_line_bytes: int) -> bool:
+        batch = self.batch
+        reader = InputReader(batch.endpoint, max_line_bytes)
+        file, position = File(id=batch.input_file_id, tenant=batch.tenant, created_at=0), 0
+        try:
+            if batch.input_size > MAX_INPUT_BYTES:
+                raise BadInput("file_too_large", f"The input file is over {MAX_INPUT_BYTES // MIB} MB.")
+            while True:
+                piece, position = await _patiently(self._files.read, file, position)
+                if not piece and position < batch.input_size:
+                    raise BadInput("file_deleted", "The input file was deleted as the batch was made.")
+                lines = await asyncio.to_thread(reader.feed, piece)
+                for at in range(0, len(lines), ROWS_PER_WRITE):
+                    await _patiently(self._store.add_lines, batch.id, lines[at : at + ROWS_PER_WRITE])
+                if not piece:
+                    break
+        except BadInput as bad:
+            errors = [{"code": bad.code, "message": bad.message, "line": None}, *reader.errors]
+            await _patiently(self._store.reject, batch.id, encode(errors).decode())
+            return False
+        self.batch = await _patiently(self._store.accept, batch.id)
+        return True
+
+    async def _pending(self) -> AsyncIterator[list[Line]]:
+        after = b""
+        while lines := await _patiently(self._store.pending, self.batch.id, after):
+            yield lines
+            after = lines[-1].sort_key
+
+    async def _start_lines(self, tasks: asyncio.TaskGroup) -> None:
+        async for lines in self._pending():
+            for line in lines:
+                while len(self._retrying) >= MAX_RETRYING_LINES or self._unsaved_bytes > MAX_UNSAVED_BYTES:
+                    await asyncio.sleep(SAVE_SECONDS)
+                async with self._turn:
+                    task = tasks.create_task(self._run_line(line))
+                    self._waiting.add(task)
+                    task.add_done_callback(self._waiting.discard)
+                await asyncio.sleep(0)  # the new line takes the turn
+
+    async def _run_line(self, line: Line) -> None:
+        attempt, tries, failures = Attempt(None), 0, 0
+        while True:
+            attempt = await self._attempt(line, avoid=attempt.endpoint)
+            failures += attempt.result is not None
+            if attempt.result and (not attempt.may_pass or failures == ATTEMPTS):
+                self._retrying.discard(line.number)
+                self._unsaved.append(attempt.result)
+                self._unsaved_bytes += len(attempt.result.data)
+                return
+            if self._leaving:
+                return
+            self._retrying.add(line.number)
+            backoff = FIRST_BACKOFF_SECONDS * 2 ** min(tries, ATTEMPTS) * random.uniform(0.5, 1)
+            tries += 1
+            await asyncio.sleep(min(max(backoff, attempt.retry_after), MAX_WAIT_SECONDS))
+
+    async def _attempt(self, line: Line, avoid: str) -> Attempt:
+        async with self._turn:
+            while not isinstance(placed := await self._sender.place(self.batch, line, avoid), Placed):
+                if not placed.may_pass:
+                    return placed
+                self._line_ended.clear()  # a line that ends gives back what it reserved
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(placed.retry_after, MAX_WAIT_SECONDS)):
+                        await self._line_ended.wait()
+        task = asyncio.current_task()
+        assert task is not None
+        self._waiting.remove(task)
+        self._sent.add(task)
+        try:
+            return await self._sender.send(line, placed)
+        finally:
+            self._sent.remove(task)
+            self._waiting.add(task)
+            self._line_ended.set()
+
+    async def _save_results(self) -> None:
+        """Until no line is left to give one. Results that finish together share a transaction."""
+        while self._unsaved or self._sent or not all(task.done() for task in self._waiting):
+            if some := self._unsaved[:ROWS_PER_WRITE]:
+                await _patiently(self._store.record, self.batch.id, some)
+                del self._unsaved[: len(some)]
+                self._unsaved_bytes -= sum(len(result.data) for result in some)
+            await asyncio.sleep(SAVE_SECONDS)
+
+
+async def _patiently(transaction: Callable[P, Awaitable[T]], *args: P.args, **named: P.kwargs) -> T:
+    """Outlasts an outage. Every transaction of a job is safe to repeat."""
+    while True:
+        with suppress(StoreUnavailable):
+            return await transaction(*args, **named)
+        await asyncio.sleep(STORE_RETRY_SECONDS)

@@ -1,0 +1,86 @@
+"""Leases batches from the store and keeps a job running for each.
+
+A lease only saves work. If two replicas ever run the same line, the store keeps one result and one usage.
+"""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from extproc.batch.job import Job
+from extproc.batch.sending import Sender
+from extproc.domain.batches import BatchStore, FileStore
+from extproc.domain.storage import StoreUnavailable
+from extproc.exchange.gateway import Gateway
+
+POLL_SECONDS = 0.5
+MAX_JOBS = 32
+MAX_JOBS_OF_A_TENANT = 4
+# On top of those, for batches that only need closing.
+MAX_STOPPING_JOBS = 8
+# At shutdown: for lines in flight to finish, and then for their results to be stored.
+FINISH_SECONDS, SAVE_SECONDS = 2, 2
+
+
+class Runner:
+    def __init__(self, gateway: Gateway, files: FileStore, store: BatchStore, sender: Sender) -> None:
+        self.jobs: dict[Job, asyncio.Task[None]] = {}
+        self._gateway, self._files, self._store, self._sender = gateway, files, store, sender
+        self._id = os.urandom(12).hex()
+        self._news = asyncio.Event()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def run(self, is_draining: Callable[[], bool]) -> None:
+        while True:
+            self._news.clear()
+            if is_draining():
+                for job in self.jobs:
+                    job.leave(at_once=False)
+            with suppress(StoreUnavailable):
+                await self._renew()
+                if not is_draining() and len(self.jobs) < MAX_JOBS + MAX_STOPPING_JOBS:
+                    await self._claim()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._news.wait()
+
+    async def close(self) -> None:
+        for at_once, seconds in ((False, FINISH_SECONDS), (True, SAVE_SECONDS)):
+            for job in self.jobs:
+                job.leave(at_once=at_once)
+            if self.jobs:
+                await asyncio.wait(self.jobs.values(), timeout=seconds)
+        for task in self.jobs.values():
+            task.cancel()
+        await asyncio.gather(*self.jobs.values(), return_exceptions=True)
+
+    async def _renew(self) -> None:
+        jobs = {job.batch.id: job for job in self.jobs}
+        for batch in await self._store.renew(self._id, list(jobs)):
+            jobs.pop(batch.id).update(batch)
+        for taken_over in jobs.values():
+            taken_over.leave(at_once=True)
+
+    async def _claim(self) -> None:
+        running = Counter(job.batch.tenant for job in self.jobs)
+        busy = [tenant for tenant, count in running.items() if count >= MAX_JOBS_OF_A_TENANT]
+        held = [job.batch.id for job in self.jobs]
+        if batch := await self._store.claim(self._id, held, busy if len(held) < MAX_JOBS else None):
+            job = Job(batch, self._files, self._store, self._sender)
+            self.jobs[job] = asyncio.create_task(self._work(job))
+            self.wake()
+
+    async def _work(self, job: Job) -> None:
+        try:
+            await job.run(self._gateway.config.current.requests.max_body_bytes)
+            with suppress(StoreUnavailable):
+                await self._store.release(self._id, job.batch.id)
+        except Exception:  # the lease runs out, and the batch is tried again
+            self._gateway.report_fault("batch")
+        finally:
+            del self.jobs[job]
+            self.wake()

@@ -1,0 +1,207 @@
+"""Batches and their lines. Whatever changes a batch or its lines first locks the batch's row."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, bindparam, delete, false, func, insert, select, update
+
+from extproc.domain.batches import (
+    COMPLETION_WINDOW_SECONDS,
+    RUNNABLE,
+    STOPPING,
+    Batch,
+    File,
+    Line,
+    LineResult,
+    Page,
+    new_id,
+)
+from extproc.domain.storage import storable
+from extproc.domain.values import Refusal
+from extproc.store import rows
+from extproc.store.database import Database, Tables, reads, writes
+from extproc.store.drivers import insert_or
+from extproc.store.ledger import add_usage
+from extproc.store.schema import batch_lines, batches, files
+
+LEASE_SECONDS = 5
+MAX_UNFINISHED = 1000  # of one tenant
+
+_COLUMNS = rows.columns_of(batches, Batch)
+_TOKENS = ("input_tokens", "cached_input_tokens", "output_tokens", "reasoning_tokens")
+
+
+class SqlBatches(Tables):
+    def __init__(self, database: Database, keeps_ledger: bool) -> None:
+        super().__init__(database)
+        self._keeps_ledger = keeps_ledger
+
+    @writes
+    def create(self, db: Connection, batch: Batch, quota: int) -> None:
+        rows.check_quota(db, batch.tenant, quota)
+        count = select(func.count()).where(batches.c.tenant == batch.tenant, rows.is_unfinished)
+        if db.execute(count).scalar_one() >= MAX_UNFINISHED:
+            raise Refusal(429, "too_many_batches", f"You already have {MAX_UNFINISHED} unfinished batches.")
+        db.execute(insert(batches).values(**asdict(batch), leased_until=0))
+
+    @reads
+    def find(self, db: Connection, tenant: str, batch_id: str) -> Batch | None:
+        wanted = (batches.c.tenant == tenant, batches.c.id == storable(batch_id))
+        return next(iter(rows.read_page(db, batches, Batch, Page(1), *wanted)), None)
+
+    @reads
+    def newest(self, db: Connection, tenant: str | None, page: Page) -> list[Batch]:
+        return rows.read_page(db, batches, Batch, page, *([batches.c.tenant == tenant] if tenant else []))
+
+    @writes
+    def start(self, db: Connection, batch_id: str) -> Batch:
+        batch = _lock(db, batch_id)
+        if not batch.deferred:
+            return batch
+        return _change(db, batch, deferred=False, expires_at=rows.now() + COMPLETION_WINDOW_SECONDS)
+
+    @writes
+    def cancel(self, db: Connection, batch_id: str) -> Batch:
+        batch = _lock(db, batch_id)
+        if batch.status not in RUNNABLE:
+            return batch
+        return _change(db, batch, **_becoming("cancelling"), deferred=False)
+
+    @writes
+    def renew(self, db: Connection, owner: str, batch_ids: Collection[str]) -> list[Batch]:
+        is_overdue = batches.c.status.in_(RUNNABLE) & (batches.c.expires_at <= rows.now())
+        overdue = select(batches.c.id).where(is_overdue).with_for_update(skip_locked=True)
+        expire = update(batches).values(**_becoming("finalizing"), expired_at=rows.now())
+        db.execute(expire.where(batches.c.id.in_(overdue)))
+        extend = update(batches).where(batches.c.owner == owner, batches.c.id.in_(batch_ids))
+        extend = extend.values(leased_until=rows.now() + LEASE_SECONDS)
+        return [rows.shaped(Batch, row) for row in db.execute(extend.returning(*_COLUMNS))]
+
+    @writes
+    def claim(
+        self, db: Connection, owner: str, held: Collection[str], busy: Collection[str] | None
+    ) -> Batch | None:
+        has_room = false() if busy is None else batches.c.tenant.not_in(busy)
+        free = (rows.is_unfinished, ~batches.c.deferred, batches.c.leased_until < rows.now())
+        query = select(*_COLUMNS).where(
+            *free, batches.c.id.not_in(held), has_room | batches.c.status.in_(STOPPING)
+        )
+        row = db.execute(query.order_by(batches.c.id).limit(1).with_for_update(skip_locked=True)).first()
+        if row is None:
+            return None
+        lease = {"owner": owner, "leased_until": rows.now() + LEASE_SECONDS}
+        db.execute(update(batches).where(batches.c.id == row.id).values(lease))
+        return rows.shaped(Batch, row)
+
+    @writes
+    def release(self, db: Connection, owner: str, batch_id: str) -> None:
+        its = (batches.c.id == batch_id, batches.c.owner == owner)
+        db.execute(update(batches).where(*its).values(owner=None, leased_until=0))
+
+    @writes
+    def add_lines(self, db: Connection, batch_id: str, lines: Sequence[Line]) -> None:
+        if _is_unread(_lock(db, batch_id)):
+            values = [{"batch_id": batch_id, "size": len(line.data), **line._asdict()} for line in lines]
+            db.execute(insert_or(db, batch_lines).on_conflict_do_nothing(), values)
+
+    @writes
+    def accept(self, db: Connection, batch_id: str) -> Batch:
+        batch = _lock(db, batch_id)
+        if not _is_unread(batch):
+            return batch
+        its = select(func.count()).where(batch_lines.c.batch_id == batch_id)
+        bad = its.add_columns(func.sum(batch_lines.c.size)).where(batch_lines.c.state == "error")
+        failed, size = db.execute(bad).one()
+        status = _becoming("in_progress") if batch.status == "validating" else {}
+        return _change(db, batch, total=db.scalar(its), failed=failed, error_size=size or 0, **status)
+
+    @writes
+    def reject(self, db: Connection, batch_id: str, errors: str) -> None:
+        batch = _lock(db, batch_id)
+        if _is_unread(batch):
+            db.execute(delete(batch_lines).where(batch_lines.c.batch_id == batch_id))
+            _change(db, batch, errors=errors, **_ending(batch, "failed"))
+
+    @reads
+    def pending(self, db: Connection, batch_id: str, after: bytes) -> list[Line]:
+        return rows.read_lines(db, batch_id, "pending", "sort_key", after)
+
+    @writes
+    def record(self, db: Connection, batch_id: str, results: Sequence[LineResult]) -> None:
+        batch, its = _lock(db, batch_id), batch_lines.c.batch_id == batch_id
+        by_number = {result.number: result for result in results}
+        states = select(batch_lines.c.number, batch_lines.c.state).where(
+            its, batch_lines.c.number.in_(by_number)
+        )
+        fresh = [by_number[number] for number, state in db.execute(states) if state == "pending"]
+        if not fresh:
+            return
+        sums, changes = Counter[str](), []
+        for number, verdict, data, entry in fresh:
+            state = "output" if verdict == "completed" else "error"
+            changes.append({"line": number, "state": state, "data": data, "size": len(data)})
+            sums.update({verdict: 1, f"{state}_size": len(data)})
+            sums.update({name: getattr(entry[1], name) for name in _TOKENS} if entry else {})
+        db.execute(update(batch_lines).where(its, batch_lines.c.number == bindparam("line")), changes)
+        batch = _change(db, batch, **{name: getattr(batch, name) + more for name, more in sums.items()})
+        if batch.status == "in_progress" and _is_answered(batch):
+            _change(db, batch, **_becoming("finalizing"))
+        if self._keeps_ledger:
+            add_usage(db, (result.entry for result in fresh if result.entry))
+
+    @writes
+    def close(self, db: Connection, batch_id: str) -> None:
+        batch = _lock(db, batch_id)
+        if batch.status in STOPPING and _is_answered(batch):
+            output = _make_file(db, batch, "output", batch.output_size)
+            errors = _make_file(db, batch, "error", batch.error_size)
+            _change(db, batch, output_file_id=output, error_file_id=errors, **_ending(batch, "completed"))
+
+
+def _lock(db: Connection, batch_id: str) -> Batch:
+    return rows.shaped(
+        Batch, db.execute(select(*_COLUMNS).where(batches.c.id == batch_id).with_for_update()).one()
+    )
+
+
+def _change(db: Connection, batch: Batch, **values: Any) -> Batch:
+    db.execute(update(batches).where(batches.c.id == batch.id), values)
+    return replace(batch, **values)
+
+
+def _becoming(status: str) -> dict[str, Any]:
+    return {"status": status, f"{status}_at": rows.now()}
+
+
+def _ending(batch: Batch, otherwise: str) -> dict[str, Any]:
+    if batch.expired_at:
+        return {"status": "expired"}
+    return _becoming("cancelled" if batch.status == "cancelling" else otherwise)
+
+
+def _is_unread(batch: Batch) -> bool:
+    return not batch.total and batch.status in RUNNABLE + STOPPING
+
+
+def _is_answered(batch: Batch) -> bool:
+    return batch.completed + batch.failed + batch.cancelled == batch.total > 0
+
+
+def _make_file(db: Connection, batch: Batch, state: str, size: int) -> str | None:
+    if not size:
+        return None
+    file = File(
+        id=new_id("file-"),
+        tenant=batch.tenant,
+        filename=f"{batch.id}_{state}.jsonl",
+        purpose="batch_output",
+        size=size,
+        created_at=rows.now(),
+        expires_at=rows.now() + batch.output_lifetime,
+        batch_id=batch.id,
+        line_state=state,
+    )
+    db.execute(insert(files).values(**asdict(file), visible=True))
+    return file.id
