@@ -1,7 +1,38 @@
 """Wires the console."""
 
+from aiohttp import web
+
 from extproc.app.parts import Parts
+from extproc.usage.ledger import Bookkeeper
+from extproc.usage.recent import RecentUsage
+from extproc.web.admin import PUBLIC_PATHS
+from extproc.web.availability import while_available
+from extproc.web.console_api import ConsoleApi, file_routes
+from extproc.web.requests import json_page
 
 
 def attach(parts: Parts) -> None:
-    """There is no console yet."""
+    gateway, cluster = parts.gateway, parts.cluster
+    recent = RecentUsage(Bookkeeper(parts.config, gateway.catalog, parts.labels), parts.labels)
+    gateway.on_settled.append(recent.record)
+    api = ConsoleApi(gateway, recent, parts.ledger)
+    if cluster:
+        from extproc.cluster.peers import Peers
+
+        peers = Peers(cluster, "recent-usage", api.answer_replica)
+        api.ask_others = peers.ask
+        parts.spawn(peers.run)
+
+    async def fleet(_request: web.Request) -> web.Response:
+        replicas = {
+            "replicas": len(cluster.replicas) if cluster else 1,
+            "valkey_up": cluster and cluster.is_up,
+        }
+        return json_page(api.fleet() | replicas)
+
+    files = file_routes()
+    parts.admin[PUBLIC_PATHS].update(route.path for route in files if route.path != "/")
+    parts.admin.add_routes(files)
+    parts.admin.add_routes(
+        while_available([web.get("/console/fleet", fleet), web.get("/console/usage", api.usage)])
+    )

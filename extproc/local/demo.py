@@ -4,78 +4,78 @@ import asyncio
 import json
 import random
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
 import aiohttp
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.table import Table
 
 from extproc.config import LiveConfig, load_config
+from extproc.exchange.identity import key_digest
+from extproc.local.demo_traffic import ALIAS, LARGE, SMALL, TENANTS, Traffic, key_of
 from extproc.local.simulated import SimulatedServer
 from extproc.local.up import up
 from extproc.telemetry import LogWriter
 
-LARGE, SMALL, ALIAS = "simulated-large", "simulated-small", "chat"
 FIRST_REQUESTS = 40
+SENDERS = 3
+FAILURE_RATE = 0.02
 
-_SYSTEM_PROMPTS = [f"You are a patient {role}. " * 40 for role in ("tutor", "editor", "travel agent")]
-_QUESTIONS = (
-    "What is a prefix cache?",
-    "Plan a day in Lisbon.",
-    "Shorten this sentence.",
-    "Why is the sky blue?",
-)
+_LIMITS = {"support": [{"spend": 100, "per": "day"}], "trial": [{"requests": 20, "per": "minute"}]}
+_SETTINGS = {
+    "models": [{"name": ALIAS, "targets": [{"model": LARGE, "weight": 3}, {"model": SMALL}]}],
+    "tenants": [
+        {"name": name, "keys": [f"sha256:{key_digest(key_of(name))}"], "limits": _LIMITS.get(name, [])}
+        for name in TENANTS
+    ],
+    "prices": [
+        {"model": LARGE, "input": 5, "cachedInput": 1, "output": 20},
+        {"model": SMALL, "input": 1, "output": 4},
+    ],
+    "batches": {"maxConcurrentLines": 2},  # slow enough to watch
+    "recorder": {"perModel": 200},  # time to open one before it goes
+    "recordBodies": True,
+}
+
+
+class _UnreliableServer(SimulatedServer):
+    """Fails now and then, so that there are failures to look at. It spares a person's own requests."""
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        if TENANTS.get(request.headers.get("x-extproc-tenant", "")) and random.random() < FAILURE_RATE:
+            error = {"message": "A simulated failure.", "type": "server_error", "code": "simulated_failure"}
+            return web.json_response({"error": error}, status=500)
+        return await super().handle(request)
 
 
 async def demo(overrides: dict[str, Any], logs: LogWriter, once: bool) -> None:
-    large = [SimulatedServer([LARGE], 0.08, 0.012) for _ in range(3)]
-    small = [SimulatedServer([SMALL], 0.03, 0.005)]
+    large = [_UnreliableServer([LARGE], first_token, 0.012) for first_token in (0.07, 0.09, 0.12)]
+    small = [_UnreliableServer([SMALL], 0.03, 0.005)]
     async with AsyncExitStack() as stack:
         for server in large + small:
             await server.start()
             stack.push_async_callback(server.stop)
-        settings = {
-            "pools": [
-                {"name": LARGE, "endpoints": [server.address for server in large]},
-                {"name": SMALL, "endpoints": [server.address for server in small]},
-            ],
-            "models": [{"name": ALIAS, "targets": [{"model": LARGE, "weight": 3}, {"model": SMALL}]}],
-            "recordBodies": True,
-        }
+        pools = [
+            {"name": LARGE, "endpoints": [server.address for server in large]},
+            {"name": SMALL, "endpoints": [server.address for server in small]},
+        ]
         http = await stack.enter_async_context(aiohttp.ClientSession())
 
         async def show(gateway: str, admin: str) -> bool:
-            await asyncio.gather(*(_send_sample(http, gateway) for _ in range(FIRST_REQUESTS)))
+            traffic = Traffic(http, gateway)
+            await traffic.send_samples(FIRST_REQUESTS)
             async with http.get(f"http://{admin}/metrics") as reply:
                 _print_welcome(await reply.text(), gateway, admin)
-            while not once:
-                with suppress(aiohttp.ClientError):
-                    await asyncio.gather(*(_send_sample(http, gateway) for _ in range(random.randint(1, 6))))
-                await asyncio.sleep(random.uniform(0.1, 1))
+            if not once:
+                await asyncio.gather(
+                    traffic.keep_a_batch_running(), *(traffic.keep_sending() for _ in range(SENDERS))
+                )
             return True
 
-        await up(LiveConfig(load_config(None, settings | overrides)), logs, show)
-
-
-async def _send_sample(http: aiohttp.ClientSession, gateway: str) -> None:
-    system, question = random.choice(_SYSTEM_PROMPTS), random.choice(_QUESTIONS)
-    user, length = {"role": "user", "content": question}, random.randint(8, 80)
-    common = {"model": random.choice((ALIAS, LARGE, SMALL)), "stream": random.random() < 0.7}
-    samples: dict[str, dict[str, Any]] = {
-        "chat/completions": {
-            **common,
-            "messages": [{"role": "system", "content": system}, user],
-            "max_tokens": length,
-        },
-        "messages": {**common, "system": system, "messages": [user], "max_tokens": length},
-        "responses": {**common, "instructions": system, "input": question, "max_output_tokens": length},
-        "embeddings": {"model": SMALL, "input": question},
-    }
-    path = random.choices(list(samples), (6, 2, 2, 1))[0]
-    async with http.post(f"http://{gateway}/v1/{path}", json=samples[path]) as reply:
-        await reply.read()
+        await up(LiveConfig(load_config(None, {"pools": pools, **_SETTINGS, **overrides})), logs, show)
 
 
 def _print_welcome(metrics: str, gateway: str, admin: str) -> None:
@@ -90,8 +90,9 @@ def _print_welcome(metrics: str, gateway: str, admin: str) -> None:
         table.add_row(model, *(f"{row[column]:,}" for column in columns))
     Console().print(table)
     body = json.dumps({"model": ALIAS, "stream": True, "messages": [{"role": "user", "content": "Hello"}]})
+    key = f"Authorization: Bearer {key_of('you')}"
     print(
-        f"\nTry it:\n  curl -N http://{gateway}/v1/chat/completions -d '{body}'\n\n"
+        f"\nTry it:\n  curl -N http://{gateway}/v1/chat/completions -H '{key}' -d '{body}'\n\n"
         f"Console: http://{admin}/\nMetrics: http://{admin}/metrics\nCtrl-C stops the demo.",
         flush=True,
     )

@@ -16,7 +16,8 @@ from extproc.domain.address import split_address
 from extproc.domain.values import Refusal
 from extproc.web.errors import refusals_as_json
 
-OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
+# The paths that need no token.
+PUBLIC_PATHS = web.AppKey("public_paths", set[str])
 
 
 def admin_app(
@@ -26,8 +27,17 @@ def admin_app(
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in OPEN_PATHS:
-            _authorise(request, config.current.admin_token, on_loopback)
+        try:
+            if request.path not in app[PUBLIC_PATHS]:
+                _authorise(request, config.current.admin_token, on_loopback)
+        except Refusal as refusal:
+            if request.path != "/" or refusal.status != 401:
+                raise
+            # The console's page holds no data, and is what asks a person for the token.
+            page = await handler(request)
+            page.set_status(refusal.status)
+            page.headers.update(refusal.headers)
+            return page
         return await handler(request)
 
     async def healthz(_request: web.Request) -> web.Response:
@@ -47,6 +57,7 @@ def admin_app(
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
     app = web.Application(middlewares=[refusals_as_json, guard])
+    app[PUBLIC_PATHS] = {"/healthz", "/readyz", "/metrics"}
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     return app
 

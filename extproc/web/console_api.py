@@ -1,0 +1,121 @@
+"""The console's files, and the JSON that only it reads. These routes may change with the console."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger, UsageQuery, UsageRow
+from extproc.domain.values import Refusal
+from extproc.exchange.gateway import Gateway
+from extproc.fleet.endpoint import Endpoint
+from extproc.usage import recent
+from extproc.web.requests import AskOthers, json_page
+
+# The length of a bucket, and how many there are.
+_SPANS = {
+    "live": (recent.BUCKET_SECONDS, recent.BUCKETS),
+    "hour": (MINUTE, 60),
+    "day": (HOUR, 24),
+    "month": (DAY, 30),
+}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_NO_LEDGER = "Longer spans need the ledger. Start with --data-dir or --database, and leave ledger.enabled on."
+
+
+def file_routes() -> list[web.RouteDef]:
+    def serve(file: Path) -> Handler:
+        body = file.read_bytes()
+
+        async def handle(_request: web.Request) -> web.Response:
+            headers = {
+                "content-security-policy": _POLICY,
+                "x-content-type-options": "nosniff",
+                "cache-control": "no-cache",
+            }
+            return web.Response(body=body, content_type=_TYPES[file.suffix], charset="utf-8", headers=headers)
+
+        return handle
+
+    files = [file for file in Path(__file__).with_name("console").iterdir() if file.suffix in _TYPES]
+    return [
+        web.get("/" if file.name == "index.html" else f"/console/{file.name}", serve(file)) for file in files
+    ]
+
+
+class ConsoleApi:
+    def __init__(self, gateway: Gateway, usage: recent.RecentUsage, ledger: Ledger | None) -> None:
+        self.ask_others: AskOthers | None = None
+        self._gateway, self._recent, self._ledger = gateway, usage, ledger
+
+    def fleet(self) -> dict[str, Any]:
+        gateway, config = self._gateway, self._gateway.config
+        return {
+            "pools": [pool.name for pool in config.current.pools],
+            "endpoints": [self._describe(endpoint) for endpoint in gateway.fleet.endpoints],
+            "open_requests": gateway.open_exchanges,
+            "queued_requests": gateway.admission.queued,
+            "config_ok": config.last_reload_ok,
+            "currency": config.current.currency,
+        }
+
+    async def answer_replica(self, by: bytes) -> bytes:
+        return msgspec.json.encode(self._recent.rows(by.decode()))
+
+    async def usage(self, request: web.Request) -> web.Response:
+        span, by = request.query.get("span", ""), request.query.get("by", "")
+        if span not in _SPANS or by not in ("model", "tenant"):
+            raise Refusal(
+                400, "invalid_parameter", f"`by` is model or tenant, and `span` one of {list(_SPANS)}."
+            )
+        step, buckets = _SPANS[span]
+        end = (int(time.time()) // step + 1) * step
+        start = end - step * buckets
+        if span == "live":
+            rows = await self._live_rows(by)
+        elif self._ledger:
+            rows = await self._ledger.usage(
+                UsageQuery(start=start, end=end, bucket_seconds=step, group_by=(by,))
+            )
+        else:
+            raise Refusal(404, "ledger_disabled", _NO_LEDGER)
+
+        def flatten() -> list[dict[str, Any]]:
+            shown = sorted((row for row in rows if start <= row.start < end), key=lambda row: row.start)
+            return [{"start": row.start, "name": row.group[by], **row.counts._asdict()} for row in shown]
+
+        config = self._gateway.config.current
+        page = {"start": start, "end": end, "bucket_seconds": step, "rows": await asyncio.to_thread(flatten)}
+        return json_page(page | {"currency": config.currency, "priced": bool(config.prices)})
+
+    async def _live_rows(self, by: str) -> list[UsageRow]:
+        rows, others = self._recent.rows(by), await self.ask_others(by.encode()) if self.ask_others else {}
+        for answer in filter(None, others.values()):
+            rows += msgspec.json.decode(answer, type=list[UsageRow])
+        return rows
+
+    def _describe(self, endpoint: Endpoint) -> dict[str, Any]:
+        router = self._gateway.router
+        status, load = router.status(endpoint), endpoint.fresh_load(router.clock())
+        return {
+            "pool": endpoint.pool,
+            "name": endpoint.name,
+            "address": endpoint.address,
+            "models": list(endpoint.models),
+            "simulated": any(card.get("owned_by") == "simulated" for card in endpoint.models.values()),
+            "health": status.health,
+            "cordoned": endpoint.cordoned,
+            "full": status.full,
+            "requests": status.requests,
+            "reports_load": load is not None,
+            "waiting": load and load.waiting,
+            "cache_use": load and load.cache_use,
+        }
