@@ -25,6 +25,10 @@ async def attach(parts: Parts) -> None:
     parts.readiness.append(
         lambda: "" if all(endpoint.probed for endpoint in fleet.endpoints) else "endpoints are being probed"
     )
+    if parts.cluster:
+        from extproc.app import sharing  # one replica need not import a Valkey client
+
+        sharing.attach(parts, parts.cluster, prober)
     _every(parts, ADMISSION_TICK_SECONDS, parts.gateway.admission.tick)
     _every(parts, REVIEW_SECONDS, router.books.review)
     _export_endpoints(parts)

@@ -5,10 +5,13 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import structlog
 from valkey.asyncio import Valkey
 from valkey.exceptions import ValkeyError
+
+from extproc.config import ConfigError
 
 PREFIX = "extproc:"
 HEARTBEAT_SECONDS = 0.5
@@ -29,11 +32,25 @@ return redis.call('ZRANGE', KEYS[1], 0, -1)
 log = structlog.get_logger()
 
 
+def _client_for(url: str) -> Valkey:
+    options: dict[str, Any] = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    if url.lower().startswith(("valkeys:", "rediss:")):
+        options["ssl_check_hostname"] = True  # the client's own default takes any name
+    try:
+        client: Valkey = Valkey.from_url(url, **options)
+        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError, ValkeyError):
+        # The client's own message may quote a part of the password.
+        raise ConfigError(
+            "`valkey` must be a URL such as valkey://:PASSWORD@HOST:6379/0, or valkeys:// for TLS, with "
+            "special characters in the password percent-encoded and only the client's own options after `?`"
+        ) from None
+    return client
+
+
 class Cluster:
     def __init__(self, url: str) -> None:
-        self.client = Valkey.from_url(
-            url, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
-        )
+        self.client = _client_for(url)
         self.replica = f"{socket.gethostname()}-{os.urandom(4).hex()}"
         self.replicas = [self.replica]  # sorted; during an outage, as last seen
         self.is_up = False
@@ -44,6 +61,10 @@ class Cluster:
     def subscribe(self, on_change: Callable[[], None]) -> None:
         """`on_change` runs when Valkey goes down or comes up, and when replicas come or go."""
         self._subscribers.append(on_change)
+
+    def channel(self, topic: str) -> str:
+        """Valkey's channels span its databases, which may belong to different gateways."""
+        return f"{PREFIX}{self.client.connection_pool.connection_kwargs.get('db', 0)}:{topic}"
 
     async def beat(self) -> None:
         try:

@@ -1,7 +1,6 @@
 """Asks each endpoint which models it serves and how loaded it is."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -65,7 +64,7 @@ class Prober:
         # Replicas replace these three to share out the work.
         self.is_ours: Callable[[Endpoint], bool] = lambda _: True
         self.share_load: Callable[[Endpoint], None] = lambda _: None
-        self.share_models: Callable[[Endpoint], None] = lambda _: None
+        self.share_models: Callable[[Endpoint, dict[str, ModelCard] | None], None] = lambda *_: None
         self._schedules: dict[Endpoint, tuple[_Schedule, _Schedule]] = {}  # models, then load
         fleet.subscribe(self._on_fleet_change)
         self._on_fleet_change()
@@ -79,14 +78,15 @@ class Prober:
                     schedule.task = group.create_task(probe(endpoint, schedule))
                 await asyncio.sleep(TICK_SECONDS)
 
-    def set_models(self, endpoint: Endpoint, models: dict[str, ModelCard]) -> None:
+    def set_models(self, endpoint: Endpoint, models: dict[str, ModelCard] | None) -> None:
+        """None is a failed probe, after which the last list stands: slow is not dead."""
+        models = endpoint.models if models is None else models
         changed = not endpoint.probed or models.keys() != endpoint.models.keys()
         endpoint.models, endpoint.probed = models, True
         for card in models.values():
             endpoint.engine = endpoint.engine or _ENGINES_BY_OWNER.get(str(card.get("owned_by")), "")
         if endpoint in self._schedules:
-            # Spread out, so that endpoints found together are not asked together for ever.
-            self._schedules[endpoint][0].last = time.monotonic() - random.uniform(0, RETRY_SECONDS / 2)
+            self._schedules[endpoint][0].last = time.monotonic()
         if changed:
             self._fleet.changed()
 
@@ -135,11 +135,12 @@ class Prober:
             if not schedule.failures:
                 log.warning("cannot list an endpoint's models", endpoint=endpoint.address, error=str(error))
             schedule.failures += 1
-            self.set_models(endpoint, endpoint.models)  # the last list stands: slow is not dead
+            models = None
         else:
             schedule.failures = 0
-            self.set_models(endpoint, {card["id"]: card for card in cards if isinstance(card.get("id"), str)})
-            self.share_models(endpoint)
+            models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
+        self.set_models(endpoint, models)
+        self.share_models(endpoint, models)
 
     async def _probe_load(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         began = time.monotonic()

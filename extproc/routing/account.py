@@ -3,36 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from msgspec import Struct
-
 from extproc.fleet.endpoint import EngineLoad
 from extproc.routing.health import Health
-from extproc.routing.prefix import Prefix, PrefixCache
+from extproc.routing.news import Placed
+from extproc.routing.prefix import PrefixCache
 
 # Until the endpoint's own streams say otherwise.
 DEFAULT_PREFILL_TOKENS_PER_SECOND = 20_000
-MIN_TOKENS_TO_TIME = 2048
-# However long we estimate it has run, a stream with no first token has at least this much left to do.
-MIN_PENDING_SHARE = 0.5
+MIN_TOKENS_TO_TIME, MIN_SECONDS_TO_TIME = 2048, 0.02
 DEFAULT_CACHE_TOKENS = 500_000
 DEFAULT_ADAPTER_SLOTS = 4
 MAX_ADAPTER_SLOTS = 256
 # While an engine that was queueing reports no queue, its room widens by these steps and then is unlimited.
 FIRST_WIDENING, WIDENING_FACTOR, LAST_WIDENING = 2, 4, 128
-
-
-class Placed(Struct, frozen=True, array_like=True, tag="placed", gc=False):
-    """A request as routing remembers it, and as other replicas are told of it."""
-
-    id: int
-    endpoint_key: str
-    prefix: Prefix
-    prompt_tokens: int
-    model: str
-    tenant: str
-    is_adapter: bool
-    stream: bool
-    batch: bool
 
 
 @dataclass(slots=True)
@@ -71,8 +54,7 @@ class Account:
 
     def pending_tokens(self, now: float) -> float:
         backlog = self._backlog - (now - self._backlog_at) * self._prefill_rate
-        floor = MIN_PENDING_SHARE * self._streamed_tokens
-        return backlog if backlog > floor else floor
+        return backlog if backlog > self._streamed_tokens else self._streamed_tokens
 
     def waiting(self) -> float:
         """The engine's queue: the last reading, moved by every request placed or finished since."""
@@ -109,7 +91,7 @@ class Account:
         self._started += 1
         self._room = max(self._room, self._started)
         tokens, seconds = claim.pending_ahead + claim.uncached, now - claim.placed_at
-        if claim.uncached >= MIN_TOKENS_TO_TIME and seconds > 0:
+        if claim.uncached >= MIN_TOKENS_TO_TIME and seconds > MIN_SECONDS_TO_TIME:
             self._prefill_rate *= min(2, max(0.5, tokens / seconds / self._prefill_rate)) ** 0.1
 
     def close(self, claim: Claim, now: float) -> None:

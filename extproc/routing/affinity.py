@@ -1,27 +1,53 @@
 """Who made each stored response, and where."""
 
-from collections import OrderedDict
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
 MAX_RESPONSES = 200_000
 
 
-class Home(Struct, frozen=True, gc=False):
+class Home(Struct, frozen=True, array_like=True, gc=False):
     tenant: str
     endpoint_key: str
     pool: str
 
 
+class _Entry(Struct, frozen=True, gc=False):
+    home: Home
+    learned_at: float
+
+
 class ResponseHomes:
-    def __init__(self) -> None:
-        self._homes: OrderedDict[str, Home] = OrderedDict()
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.share: Callable[[str, Home], None] = lambda response_id, home: None
+        self._clock = clock
+        self._entries: dict[str, _Entry] = {}
+        self._oldest_first: deque[str] = deque()
 
     def remember(self, response_id: str, home: Home) -> None:
+        if self.learn(response_id, home):
+            self.share(response_id, home)
+
+    def learn(self, response_id: str, home: Home) -> bool:
         # The first claim stands, so that nobody takes over an id by making a server repeat it.
-        self._homes.setdefault(response_id, home)
-        if len(self._homes) > MAX_RESPONSES:
-            self._homes.popitem(last=False)
+        if response_id in self._entries:
+            return False
+        self._entries[response_id] = _Entry(home, self._clock())
+        self._oldest_first.append(response_id)
+        if len(self._entries) > MAX_RESPONSES:
+            del self._entries[self._oldest_first.popleft()]
+        return True
 
     def find(self, response_id: str) -> Home | None:
-        return self._homes.get(response_id)
+        entry = self._entries.get(response_id)
+        return entry.home if entry else None
+
+    def learned_since(self, time: float) -> Iterator[tuple[str, Home]]:
+        """The oldest first. It may be read a little at a time."""
+        ids = list(self._oldest_first)
+        first = bisect_left(ids, time, key=lambda response_id: self._entries[response_id].learned_at)
+        return ((response_id, home) for response_id in ids[first:] if (home := self.find(response_id)))

@@ -4,13 +4,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Literal
 
 import structlog
-from msgspec import Struct
 
 from extproc.fleet.registry import Fleet
-from extproc.routing.account import Account, Claim, Placed
+from extproc.routing.account import Account, Claim
+from extproc.routing.news import Finished, Placed
 from extproc.routing.prefix import Prefix, PrefixCache
 
 MAX_INDEX_BLOCKS = 500_000
@@ -18,16 +17,7 @@ MAX_ENDPOINT_BLOCKS = 32_768
 # An account outlives its endpoint for this long: a pod may turn ready again, or be known to a peer first.
 KEEP_ABSENT_SECONDS = 60
 
-# `refused` is an error that says nothing of the endpoint, but means that it did not cache the prompt.
-Verdict = Literal["succeeded", "failed", "refused", "unknown"]
-
 log = structlog.get_logger()
-
-
-class Finished(Struct, frozen=True, array_like=True, tag="finished", gc=False):
-    id: int
-    verdict: Verdict = "unknown"
-    seconds_per_token: float = 0  # 0 if not measured
 
 
 class Books:
@@ -108,7 +98,9 @@ class Books:
         account, placed = claim.account, claim.placed
         for other in self._failing:
             streak = other.health.streak
-            if other is not account and streak and placed.model in streak.models:
+            if other is account or streak is None:
+                continue
+            if placed.model in streak.models and claim.placed_at >= streak.began_at:
                 streak.others_failed += failed
                 streak.others_succeeded += not failed
         if not failed:

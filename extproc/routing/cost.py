@@ -11,11 +11,12 @@ from extproc.routing.demand import Demand
 
 TERMS = ("pending", "uncached", "recompute", "held", "requests", "queue", "adapter", "slow")
 
-RECOMPUTE = 4
-RECOMPUTE_PER_REQUEST = 0.2
+POPULAR_REQUESTS = 4
+RECOMPUTE = 2
+RECOMPUTE_PER_REQUEST = 0.1
 PER_HELD_TOKEN = 0.05
 PER_REQUEST = 50
-PER_WAITING_REQUEST = 2000
+PER_WAITING_REQUEST = 8000
 LOAD_ADAPTER = 2000
 WAIT_FOR_ADAPTER_SLOT = 10_000
 
@@ -27,9 +28,11 @@ class Quote:
         self._demand, self._now = demand, now
         self._prefix = prefix = demand.prefix()
         self._tail_first = prefix.blocks[::-1]
-        # A block that many requests share is worth copying, so its harm is divided among them.
+        # A block that many requests share is worth copying: later ones will repay the cost.
         sizes = prefix.block_tokens() if sharers else ()
-        discounts = (size * count / (1 + count) for size, count in zip(sizes, sharers, strict=False))
+        discounts = (
+            size / (1 + (POPULAR_REQUESTS / count) ** 2) for size, count in zip(sizes, sharers, strict=False)
+        )
         self._discount_up_to = list(accumulate(discounts, initial=0))
 
     def matched_tokens(self, account: Account) -> int:
@@ -39,13 +42,14 @@ class Quote:
         """In the order of TERMS."""
         demand, discounts = self._demand, self._discount_up_to
         matched = account.cache.match(self._tail_first)
-        uncached = demand.prompt_tokens - self._prefix.tokens_in(matched)
-        shared_out = uncached - (discounts[-1] - discounts[matched] if matched < len(discounts) else 0)
+        uncached: float = demand.prompt_tokens - self._prefix.tokens_in(matched)
+        if matched < len(discounts):
+            uncached -= discounts[-1] - discounts[matched]
         requests = account.requests + account.foreign_requests
         terms = (
             account.pending_tokens(self._now),
             uncached,
-            shared_out * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
+            uncached * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
             PER_HELD_TOKEN * account.held_tokens,
             PER_REQUEST * requests,
             PER_WAITING_REQUEST * account.waiting(),

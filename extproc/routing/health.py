@@ -11,9 +11,10 @@ from typing import Literal
 
 State = Literal["healthy", "ramping", "slow", "failing", "ejected"]
 
-MIN_STRIKES = 5
-MAX_CHANCE = 1e-4
+MIN_STRIKES, MAX_STRIKES_WEIGHED = 5, 50
+MAX_CHANCE = 1e-5
 RETRY_SECONDS = 1
+TENANTS_TO_CONCERN_ALL = 3
 FIRST_EJECTION_SECONDS = 5
 MAX_EJECTION_SECONDS = 300
 MAX_NAMES = 64  # of tenants, and of models, in one streak
@@ -32,6 +33,7 @@ MAX_SLOWNESS = 10
 class Streak:
     """An endpoint's failures since its last success, and how the others have fared meanwhile."""
 
+    began_at: float
     strikes: int = 0
     struck_at: float = -math.inf
     tenants: set[str] = field(default_factory=set)
@@ -42,12 +44,10 @@ class Streak:
 
     @property
     def is_beyond_chance(self) -> bool:
-        others_fail = (self.others_failed + 1) / (self.others_failed + self.others_succeeded + 2)
-        return (
-            self.strikes >= MIN_STRIKES
-            and self.others_succeeded > 0
-            and others_fail**self.strikes < MAX_CHANCE
-        )
+        """By the rule of succession: how likely so many strikes are, if it fails as often as the others."""
+        failed, tried = self.others_failed + 1, self.others_failed + self.others_succeeded + 2
+        chance = math.prod((failed + n) / (tried + n) for n in range(min(self.strikes, MAX_STRIKES_WEIGHED)))
+        return self.strikes >= MIN_STRIKES and chance < MAX_CHANCE
 
 
 class Health:
@@ -74,7 +74,7 @@ class Health:
         streak = self.streak
         if streak is None or now - max(streak.struck_at, last_placed_at) >= RETRY_SECONDS:
             return False
-        return streak.was_ejected or tenant in streak.tenants
+        return tenant in streak.tenants or len(streak.tenants) >= TENANTS_TO_CONCERN_ALL or streak.was_ejected
 
     def share(self, now: float) -> float:
         """How much of the others' load it may carry while it ramps up."""
@@ -90,7 +90,7 @@ class Health:
 
     def fail(self, tenant: str, model: str, placed_at: float, now: float) -> bool:
         """Says whether the endpoint deserves ejection."""
-        streak = self.streak = self.streak or Streak()
+        streak = self.streak = self.streak or Streak(now)
         for names, name in ((streak.tenants, tenant), (streak.models, model)):
             if len(names) < MAX_NAMES:
                 names.add(name)

@@ -4,21 +4,17 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from extproc.domain.values import Outcome, Pick
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.account import Claim, Placed
-from extproc.routing.books import Books, Finished, Verdict
+from extproc.routing.account import Claim
+from extproc.routing.books import Books
+from extproc.routing.news import Finished, Placed, Started, Verdict
 
 MIN_TOKENS_FOR_PACE = 16
 # Server errors that the gateway itself raises.
 _NOT_THE_ENDPOINTS_FAULT = ("deadline_exceeded", "wrong_endpoint", "internal_error", "unusable_body_mode")
-
-
-class Started(Struct, frozen=True, array_like=True, tag="started", gc=False):
-    id: int
 
 
 class Leases:

@@ -10,13 +10,14 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
-from extproc.routing.account import Account, Placed
+from extproc.routing.account import Account
 from extproc.routing.affinity import ResponseHomes
 from extproc.routing.books import Books
 from extproc.routing.cost import TERMS, Quote
 from extproc.routing.demand import Demand
 from extproc.routing.health import State
 from extproc.routing.lease import Lease, Leases
+from extproc.routing.news import Placed
 
 __all__ = ["EndpointStatus", "Lease", "Router"]
 
@@ -42,7 +43,7 @@ class EndpointStatus(Struct, frozen=True):
 class Router:
     def __init__(self, config: LiveConfig, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self.responses = ResponseHomes()
+        self.responses = ResponseHomes(clock)
         self.books = Books(fleet, clock)
         self.leases = Leases(self.books)
         self._config = config

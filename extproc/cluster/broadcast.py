@@ -1,0 +1,30 @@
+"""Messages between replicas, over a Valkey channel. Valkey stores none of them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from extproc.cluster.connection import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS, UNAVAILABLE, Cluster
+
+
+class ValkeyBroadcast:
+    def __init__(self, cluster: Cluster, topic: str) -> None:
+        self._cluster = cluster
+        self._channel = cluster.channel(topic)
+
+    async def publish(self, message: bytes) -> None:
+        if self._cluster.is_up:
+            with suppress(*UNAVAILABLE):
+                await self._cluster.client.publish(self._channel, message)
+
+    async def listen(self, receive: Callable[[bytes], None]) -> None:
+        while True:
+            with suppress(*UNAVAILABLE):
+                async with self._cluster.client.pubsub() as subscription:
+                    await subscription.subscribe(self._channel)
+                    # We hear ourselves, so silence means a connection that has died unnoticed.
+                    while message := await subscription.get_message(timeout=DEAD_AFTER_SECONDS):
+                        if message["type"] == "message":
+                            receive(message["data"])
+                        await asyncio.sleep(0)  # reading a backlog would never yield
+            await asyncio.sleep(HEARTBEAT_SECONDS)
