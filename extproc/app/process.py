@@ -1,6 +1,8 @@
 """The process itself: its event loop and its signals."""
 
 import asyncio
+import ctypes
+import gc
 import signal
 import sys
 from collections.abc import Awaitable, Coroutine
@@ -8,10 +10,19 @@ from typing import Any
 
 import uvloop
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MIB = 1024 * 1024
+
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     # A busy thread holds the interpreter for this long at a time, and the loop waits.
     sys.setswitchinterval(0.001)
+    # Requests free their objects by reference count, so frequent collections find next to nothing.
+    gc.set_threshold(10_000, 10, 20)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Or glibc hands each long prompt's buffers back to the kernel, and faults them in again for the next.
+        mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
     uvloop.run(main)
 
 

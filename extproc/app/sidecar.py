@@ -1,6 +1,7 @@
 """Starts the sidecar, says when it is ready, and drains it."""
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,6 +10,7 @@ import aiohttp
 import prometheus_client
 import structlog
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from extproc.app import accounting, console, discovery, routing, storage, vitals
 from extproc.app.parts import Parts
@@ -64,6 +66,8 @@ class Sidecar:
         await accounting.attach(parts)
         console.attach(parts)
         parts.spawn(parts.config.follow_file)
+        parts.admin.middlewares.append(self._flush_outcomes)
+        parts.stack.callback(parts.gateway.flush)
 
         self.admin_address = await self._listen(parts.admin, config.admin_listen)
         self.api_address = await self._listen(parts.api, config.api_listen)
@@ -80,6 +84,7 @@ class Sidecar:
             await asyncio.sleep(POLL_SECONDS)
         await self._processor.set_ready(True)
         self._why_not_yet = ""
+        gc.freeze()  # what start-up made lives for ever, and need not be walked again
         log.info("ready", grpc=self.grpc_address, api=self.api_address, admin=self.admin_address)
 
     async def drain(self) -> None:
@@ -92,6 +97,11 @@ class Sidecar:
         await asyncio.sleep(min(settings.delay_seconds, settings.timeout_seconds))
         while self._processor.open_streams and time.monotonic() < give_up_at:
             await asyncio.sleep(POLL_SECONDS)
+
+    @web.middleware
+    async def _flush_outcomes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self.parts.gateway.flush()
+        return await handler(request)
 
     async def _join_cluster(self, url: str) -> None:
         from extproc.cluster.connection import Cluster  # one replica need not import a Valkey client

@@ -46,9 +46,9 @@ class ResponseSide:
         if end or self._mode == NONE:
             exchange.end_reply()
             self.finished = True
-        return [
-            messages.reply("response", "headers", setting=exchange.reply_headers(), metadata=self._usage())
-        ]
+        # A reply of known length is already made, and its real count follows at once.
+        metadata = self._usage() if self.finished or "content-length" not in headers else None
+        return [messages.reply("response", "headers", setting=exchange.reply_headers(), metadata=metadata)]
 
     def on_body(self, chunk: bytes, end: bool) -> Replies:
         exchange, mode = self._exchange, self._mode

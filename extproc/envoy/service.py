@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from extproc.config.schema import Tls
+from extproc.config.schema import MIB, Tls
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.request_side import Replies
 from extproc.envoy.stream import Stream
@@ -26,7 +26,13 @@ GRPC_OPTIONS = (
     # A burst of new streams must queue, not be cancelled.
     ("grpc.server.max_pending_requests", 65536),
     ("grpc.server.max_pending_requests_hard_limit", 65536),
-    ("grpc.http2.max_frame_size", 4 * 1024 * 1024),
+    # A long prompt in few frames and few reads, inside a window that needs no probing.
+    ("grpc.http2.max_frame_size", 4 * MIB),
+    ("grpc.http2.lookahead_bytes", 1 * MIB),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.experimental.tcp_read_chunk_size", MIB // 4),
+    ("grpc.experimental.tcp_min_read_chunk_size", MIB // 4),
+    ("grpc.minimal_stack", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),
     # Finds an Envoy that vanished without closing, whose requests would otherwise stay in flight.
@@ -123,6 +129,8 @@ async def _wait_unless_client_leaves(
     """Gives the replies and the read that is under way. Only by reading do we learn that a client left."""
     admitted = asyncio.ensure_future(admission)
     reading = asyncio.ensure_future(context.read())
+    # After a refusal nobody awaits this read, and it fails when the call ends.
+    reading.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
         await asyncio.wait((admitted, reading), return_when=asyncio.FIRST_COMPLETED)
         if not admitted.done() and (

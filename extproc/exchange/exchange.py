@@ -234,8 +234,7 @@ class Exchange:
                 gateway.notify(self.lease.release, outcome)
             if self._reservation:
                 gateway.notify(self._reservation.settle, outcome)
-            for watcher in gateway.on_settled:
-                gateway.notify(watcher, outcome)
+            gateway.publish(outcome)
         return self._outcome
 
     def _parse(self, body: bytes | None, guarding: bool) -> bool:

@@ -1,5 +1,6 @@
 """What all exchanges share."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,10 @@ from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.router import Router
+
+# Outcomes are read in small batches, after their requests: the same code run in a row costs half the CPU.
+PUBLISH_SECONDS = 0.025
+PUBLISH_AT_MOST = 16
 
 log = structlog.get_logger()
 
@@ -34,6 +39,21 @@ class Gateway:
     buffered_bytes: int = 0  # request bodies on their way in, or waiting
     parse_failures: Counter[str] = field(default_factory=Counter)  # by reason
     faults: Counter[str] = field(default_factory=Counter)  # our own bugs, by stage
+    _unpublished: list[Outcome] = field(default_factory=list)
+
+    def publish(self, outcome: Outcome) -> None:
+        self._unpublished.append(outcome)
+        if len(self._unpublished) == 1:
+            asyncio.get_running_loop().call_later(PUBLISH_SECONDS, self.flush)
+        elif len(self._unpublished) >= PUBLISH_AT_MOST:
+            self.flush()
+
+    def flush(self) -> None:
+        """Brings metrics, ledger, recorder and log up to date."""
+        outcomes, self._unpublished = self._unpublished, []
+        for watcher in self.on_settled:
+            for outcome in outcomes:
+                self.notify(watcher, outcome)
 
     def notify(self, watcher: Callable[..., None], *values: Any) -> None:
         """Watching never harms: a watcher's fault is counted and goes no further."""

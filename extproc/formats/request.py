@@ -59,16 +59,16 @@ def read_request(body: bytes) -> Ask:
     settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}
-    output_limits = [limit for key in _OUTPUT_LIMIT_KEYS if (limit := _count(settings.get(key)))]
+    output_limits = [_count(value) or 0 for key, value in settings.items() if key in _OUTPUT_LIMIT_KEYS]
     prompt = [memoryview(found[key]) for key in _PROMPT_KEYS if key in found]
     return Ask(
         model=text(small_value(found.get("model")), 512),
         stream=_flag(small_value(found.get("stream"))),
         wants_usage=_flag(options.get("include_usage")),
         wants_running_usage=_flag(options.get("continuous_usage_stats")),
-        choices_per_prompt=_count(settings.get("n")) or 1,
+        choices_per_prompt=_count(settings.get("n", 1)) or 1,
         prompts=_count_prompts(found.get("prompt")),
-        max_tokens=max(output_limits, default=None),
+        max_tokens=max(output_limits, default=0) or None,
         prompt=prompt,
         prompt_tokens=sum(map(estimate_tokens, prompt)),
         cache_salt=bytes(found.get("cache_salt", b"")),

@@ -1,5 +1,8 @@
 """Reads a reply of server-sent events. This is the per-token path: most chunks are only searched."""
 
+import re
+from typing import NamedTuple
+
 from extproc.domain.values import Refusal
 from extproc.formats import sse
 from extproc.formats.jsonbytes import InvalidJson, remove_member
@@ -11,6 +14,18 @@ _DELTA = text_pattern(
 )
 # Responses events repeat the whole text when each part ends, under the keys above.
 _RESPONSES_DELTA = text_pattern("delta")
+_MODEL_KEY = b'"model"'
+_MODEL_MEMBER = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*+"')
+_MAX_TEMPLATE_BYTES = 2048
+
+
+class _AliasTemplate(NamedTuple):
+    """One event's edit, to repeat on later events that are the same up to the model, or from it on."""
+
+    start: bytes
+    end: bytes
+    old: bytes
+    new: bytes
 
 
 class StreamReader(ReplyReader):
@@ -20,6 +35,7 @@ class StreamReader(ReplyReader):
         self._find_text = (_RESPONSES_DELTA if reading.envelope == "response" else _DELTA).findall
         self._find_marker = reading.marker.search
         self._has_events = False
+        self._template: _AliasTemplate | None = None
         self._inside_event = False  # the client has the start of an event and not its end
 
     @property
@@ -50,8 +66,13 @@ class StreamReader(ReplyReader):
 
     def _read(self, whole: bytes) -> bytes:
         self._estimate_output(self._find_text(whole))
-        if self._has_events and not self._alias and not self._is_marked(whole):
-            return whole
+        if self._has_events and not self._is_marked(whole):
+            models = whole.count(_MODEL_KEY) if self._alias else 0
+            if not models:
+                return whole
+            like = self._template
+            if models == 1 and like and (whole.startswith(like.start) or whole.endswith(like.end)):
+                return whole.replace(like.old, like.new)
         try:
             edited = b"".join([self._read_event(event) for event in sse.split_events(whole)])
         except Exception:  # a fault of ours must not cost the client its bytes
@@ -73,11 +94,18 @@ class StreamReader(ReplyReader):
                     return b""
                 if self._edits.hide_running_usage and not usage_only:
                     edited = remove_member(edited, "usage")
-            if self._alias and b'"model"' in data:
+            if self._alias and _MODEL_KEY in data:
                 edited = self._restore_alias(edited)
+                self._learn_template(event, edited)
         except InvalidJson:
             self.problem = self.problem or "invalid_json"
         return event if edited is data else sse.with_data(event, data, edited)
+
+    def _learn_template(self, event: bytes, edited: bytes) -> None:
+        if len(event) < _MAX_TEMPLATE_BYTES and event.count(_MODEL_KEY) == 1:
+            old, new = _MODEL_MEMBER.search(event), _MODEL_MEMBER.search(edited)
+            if old and new:
+                self._template = _AliasTemplate(event[: old.end()], event[old.start() :], old[0], new[0])
 
     def _holds_json(self, event: bytes, data: bytes) -> bool:
         """Takes in what an event says outside JSON: the end, an error by name, or mere noise."""

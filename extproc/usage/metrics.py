@@ -1,6 +1,7 @@
 """The metrics that are billed from, and OpenTelemetry's GenAI histograms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -19,11 +20,12 @@ class UsageMetrics:
     def __init__(self, registry: CollectorRegistry, labels: Labels) -> None:
         self._labels = labels
 
-        def counter(name: str, help: str, *more_labels: str) -> Counter:
-            return Counter(name, help, ("model", "tenant", *more_labels), registry=registry)
+        # Each gives the series for some label values, cached because `labels` is most of an update's cost.
+        def counter(name: str, help: str, *more_labels: str) -> Callable[..., Counter]:
+            return cache(Counter(name, help, ("model", "tenant", *more_labels), registry=registry).labels)
 
-        def histogram(name: str, help: str, buckets: Sequence[float], *more_labels: str) -> Histogram:
-            return Histogram(name, help, (*_GEN_AI, *more_labels), registry=registry, buckets=buckets)
+        def histogram(name: str, help: str, buckets: Sequence[float], *more: str) -> Callable[..., Histogram]:
+            return cache(Histogram(name, help, (*_GEN_AI, *more), registry=registry, buckets=buckets).labels)
 
         self._requests = counter("extproc_requests_total", "Settled requests.", "operation", "outcome")
         self._tokens = counter(
@@ -54,12 +56,12 @@ class UsageMetrics:
         request, usage, labels = outcome.request, outcome.usage, self._labels
         served = usage is not None and outcome.status < 300
         model, tenant = labels.model(outcome.model, served), labels.tenant(request.tenant)
-        self._requests.labels(model, tenant, request.operation, outcome.result).inc()
+        self._requests(model, tenant, request.operation, outcome.result).inc()
 
         requested = labels.model(request.model, served) if request.model != outcome.model else model
         gen_ai = (request.operation, requested, model)
         error = labels.error(outcome.error_code) if outcome.error_code else ""
-        self._duration.labels(*gen_ai, error).observe(outcome.duration)
+        self._duration(*gen_ai, error).observe(outcome.duration)
         if usage is None:
             return
 
@@ -71,15 +73,15 @@ class UsageMetrics:
         }
         for kind, count in counts.items():
             if count is not None:
-                self._tokens.labels(model, tenant, kind, usage.source).inc(count)
+                self._tokens(model, tenant, kind, usage.source).inc(count)
         if outcome.cost:
-            self._cost.labels(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
-        self._token_usage.labels(*gen_ai, "input").observe(usage.input)
+            self._cost(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
+        self._token_usage(*gen_ai, "input").observe(usage.input)
         if request.dialect != "plain":
-            self._token_usage.labels(*gen_ai, "output").observe(usage.output)
+            self._token_usage(*gen_ai, "output").observe(usage.output)
         if outcome.first_token is not None:
-            self._first_token.labels(*gen_ai).observe(outcome.first_token)
+            self._first_token(*gen_ai).observe(outcome.first_token)
             # Choices are generated side by side.
             steps = usage.output / max(1, len(outcome.finish_reasons)) - 1
             if outcome.result == "ok" and steps > 0:
-                self._per_token.labels(*gen_ai).observe((outcome.duration - outcome.first_token) / steps)
+                self._per_token(*gen_ai).observe((outcome.duration - outcome.first_token) / steps)
