@@ -6,6 +6,7 @@ benchmark, a stream carries only its first token and its ending, each at the tim
 
 import argparse
 import asyncio
+import logging
 import math
 import subprocess
 import sys
@@ -127,6 +128,7 @@ def modelled_pods(
 
 
 async def _serve(options: argparse.Namespace) -> None:
+    logging.getLogger("aiohttp.server").disabled = True  # sglang-router tries gRPC on each pod first
     engines = (Engine(options.cache_tokens, options.speed, options.max_running) for _ in range(options.pods))
     pods = [ModelledPod(engine) for engine in engines]
     for pod in pods:

@@ -11,10 +11,10 @@ from extproc.routing.demand import Demand
 
 TERMS = ("pending", "uncached", "recompute", "held", "requests", "queue", "adapter", "slow")
 
-POPULAR_REQUESTS = 4
-RECOMPUTE = 2
+POPULAR_REQUESTS = 3
+RECOMPUTE = 1.5
 RECOMPUTE_PER_REQUEST = 0.1
-PER_HELD_TOKEN = 0.05
+PER_HELD_TOKEN = 0.06
 PER_REQUEST = 50
 PER_WAITING_REQUEST = 8000
 LOAD_ADAPTER = 2000

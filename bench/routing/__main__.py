@@ -1,0 +1,45 @@
+"""Compares routing policies against modelled pods. Exits with 1 if a target is missed."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from bench.routing import compare, costs, replay
+from bench.routing.workloads import conversation, shared_prefixes
+
+PARTS = ("table", "chart", "costs", "replay")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.routing", description=__doc__)
+    parser.add_argument("--trace", type=Path, help="a Mooncake trace: JSON lines with `hash_ids`")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    # The cost rule's weights were chosen on seeds 101 and 102.
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4])
+    parser.add_argument("--chart", type=Path, default=Path("bench/results/routing.png"))
+    parser.add_argument("--routers", nargs="+", choices=replay.ROUTERS, default=list(replay.ROUTERS))
+    parser.add_argument("--speed", type=float, default=5, help="how much faster than life the replay runs")
+    options = parser.parse_args()
+    if options.speed <= 0:
+        parser.error("--speed must be above 0")
+    try:
+        traced = options.trace and conversation(options.trace, options.seeds[0], compare.TRACE_RATE)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"{options.trace} is not a Mooncake trace: {error!r}")
+
+    makers, met = compare.workloads(options.trace), []
+    if "table" in options.only:
+        met.append(compare.print_table(makers, options.seeds))
+    if "chart" in options.only:
+        name, maker = next(iter(makers.items()))
+        compare.draw_chart(name, maker, options.seeds[:2], options.chart)
+    if "costs" in options.only:
+        met.append(costs.print_figures())
+    if "replay" in options.only:
+        workload = traced or shared_prefixes(options.seeds[0])
+        met.append(replay.print_table(workload, options.routers, options.speed, has_targets=bool(traced)))
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

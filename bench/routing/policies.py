@@ -1,0 +1,197 @@
+"""The production router, and its rivals as reimplemented from their published formulas and defaults."""
+
+import itertools
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from bench.routing.engine import BLOCK_TOKENS
+from bench.routing.simulation import TICK_SECONDS, Flight, Pod, Policy
+from bench.routing.workloads import Call
+from extproc.config import Config, LiveConfig
+from extproc.domain.values import Outcome, Request, Usage
+from extproc.fleet.endpoint import EngineLoad, Member
+from extproc.fleet.probes import BUSY_INTERVAL_SECONDS
+from extproc.fleet.registry import Fleet
+from extproc.routing.admission import Admission
+from extproc.routing.demand import Demand
+from extproc.routing.router import Router
+
+Clock = Callable[[], float]
+
+OURS = "llm-extproc"
+_REQUEST = Request(id="", received_at=0, method="POST", path="", operation="chat", dialect="chat", tenant="")
+
+
+class Production:
+    """Drives the router and the admission queue as the sidecar does, with the default settings."""
+
+    def __init__(self, clock: Clock) -> None:
+        config = LiveConfig(Config())
+        self._clock, self._fleet = clock, Fleet()
+        self._router = Router(config, self._fleet, clock)
+        self._admission = Admission(config, self._router)
+        self._pods: dict[str, Pod] = {}
+        self._ticks = itertools.count()
+
+    def set_pods(self, pods: Sequence[Pod]) -> None:
+        self._pods = {pod.name: pod for pod in pods}
+        self._fleet.set_members("pool", [Member(name, name, name) for name in self._pods])
+        for endpoint in self._fleet.endpoints:
+            endpoint.probed = True
+        self._fleet.changed()
+
+    def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
+        call, arrived_at = flight.call, self._clock()
+        demand = Demand(
+            prompt=[memoryview(call.text())],
+            prompt_tokens=call.prompt_tokens,
+            stream=call.stream,
+            body_bytes=4 * call.prompt_tokens,
+        )
+        ticket = self._admission.submit(demand, lambda: self._fleet.endpoints)
+
+        def forward() -> None:
+            lease, queued = ticket.lease, self._clock() - arrived_at
+            assert lease is not None
+
+            def release(succeeded: bool) -> None:
+                began = flight.first_token_at if call.stream else None
+                outcome = Outcome(
+                    request=_REQUEST,
+                    result="ok" if succeeded else "server_error",
+                    status=200,
+                    model="",
+                    usage=Usage(call.prompt_tokens, call.output_tokens),
+                    duration=self._clock() - arrived_at,
+                    queued=queued,
+                    first_token=max(0, began - arrived_at) if began else None,
+                )
+                lease.release(outcome)
+
+            flight.on_first_token, flight.on_end = lease.first_token, release
+            send(self._pods[lease.endpoint.address])
+
+        if ticket.lease:
+            forward()
+        else:
+            ticket.on_decided = forward
+
+    def tick(self) -> None:
+        tick = next(self._ticks)
+        if tick % round(BUSY_INTERVAL_SECONDS / TICK_SECONDS) == 0:
+            for endpoint in self._fleet.endpoints:
+                engine = self._pods[endpoint.address].engine
+                endpoint.load = EngineLoad(
+                    read_at=self._clock(),
+                    waiting=len(engine.waiting),
+                    running=engine.running,
+                    cache_use=engine.cache_use,
+                    cache_tokens=engine.cache_tokens,
+                )
+                self._router.observe(endpoint)
+        if tick % round(1 / TICK_SECONDS) == 0:
+            self._router.books.review()
+        self._admission.tick()
+
+
+@dataclass(eq=False)
+class _View:
+    """What a rival knows of a pod. Its index is exact to the block and sized to the real cache."""
+
+    pod: Pod
+    requests: int = 0
+    pending: int = 0
+    waiting: int = 0
+    cache_use: float = 0
+    turn: int = 0
+    index: OrderedDict[int, None] = field(default_factory=OrderedDict)
+
+    def uncached(self, call: Call) -> int:
+        matched = itertools.takewhile(self.index.__contains__, call.whole_blocks)
+        return call.prompt_tokens - BLOCK_TOKENS * len(list(matched))
+
+    def remember(self, call: Call) -> None:
+        for block in reversed(call.whole_blocks):
+            self.index[block] = None
+            self.index.move_to_end(block)
+        while len(self.index) * BLOCK_TOKENS > self.pod.engine.cache_tokens:
+            self.index.popitem(last=False)
+
+
+# Gives each pod's cost, from the uncached tokens on each and the prompt's length.
+Rule = Callable[[dict[_View, int], int], dict[_View, float]]
+
+
+class Rival:
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._views: dict[Pod, _View] = {}
+        self._turns = itertools.count(1)
+
+    def set_pods(self, pods: Sequence[Pod]) -> None:
+        self._views = {pod: self._views.get(pod) or _View(pod) for pod in pods}
+
+    def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
+        uncached = {view: view.uncached(flight.call) for view in self._views.values()}
+        costs = self._rule(uncached, flight.call.prompt_tokens)
+        view = min(costs, key=lambda each: (costs[each], random.random()))
+        pending = uncached[view]
+        view.requests, view.pending, view.turn = view.requests + 1, view.pending + pending, next(self._turns)
+        view.remember(flight.call)
+
+        def first_token() -> None:
+            nonlocal pending
+            view.pending, pending = view.pending - pending, 0
+
+        def end(_succeeded: bool) -> None:
+            first_token()
+            view.requests -= 1
+
+        flight.on_first_token, flight.on_end = first_token, end
+        send(view.pod)
+
+    def tick(self) -> None:
+        for pod, view in self._views.items():
+            view.waiting, view.cache_use = len(pod.engine.waiting), pod.engine.cache_use
+
+
+def _round_robin(uncached: dict[_View, int], _tokens: int) -> dict[_View, float]:
+    return {view: view.turn for view in uncached}
+
+
+def _least_requests(uncached: dict[_View, int], _tokens: int) -> dict[_View, float]:
+    return {view: view.requests for view in uncached}
+
+
+def _llm_d_default(uncached: dict[_View, int], tokens: int) -> dict[_View, float]:
+    longest, shortest = max(view.waiting for view in uncached), min(view.waiting for view in uncached)
+
+    def score(view: _View) -> float:
+        queue = (longest - view.waiting) / (longest - shortest) if longest > shortest else 1
+        return 2 * queue + 2 * (1 - view.cache_use) + 3 * (1 - uncached[view] / tokens)
+
+    return {view: -score(view) for view in uncached}
+
+
+def _llm_d_guides(uncached: dict[_View, int], tokens: int) -> dict[_View, float]:
+    sticky = [view for view in uncached if uncached[view] <= 0.2 * tokens]
+    rest = [view.pending for view in uncached if view not in sticky]
+    if not sticky or (rest and min(view.pending for view in sticky) - min(rest) > 286_700):
+        sticky = list(uncached)
+    return {view: view.pending + uncached[view] for view in sticky}
+
+
+def _lmetric(uncached: dict[_View, int], _tokens: int) -> dict[_View, float]:
+    return {view: (view.pending + tokens) * (view.requests + 1) for view, tokens in uncached.items()}
+
+
+POLICIES: dict[str, Callable[[Clock], Policy]] = {
+    "round-robin": lambda _: Rival(_round_robin),
+    "least-requests": lambda _: Rival(_least_requests),
+    "llm-d default": lambda _: Rival(_llm_d_default),
+    "llm-d guides": lambda _: Rival(_llm_d_guides),
+    "LMetric": lambda _: Rival(_lmetric),
+    OURS: Production,
+}

@@ -1,0 +1,129 @@
+"""Replays a workload in real time, over HTTP, through real routers to modelled pods.
+
+The pods and the arrivals run `speed` times faster than life and the results are scaled back, so a router's
+own delays count that many times over.
+"""
+
+import asyncio
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
+
+import aiohttp
+import msgspec
+import uvloop
+
+from bench.routing.compare import report_ratio
+from bench.routing.pods import MODEL, modelled_pods
+from bench.routing.simulation import Result
+from bench.routing.workloads import Call, Workload
+from extproc.local.children import free_address
+from tests.harness.product import Envoy, Sidecar, client_for
+from tests.harness.services import Valkey
+from tests.harness.waiting import wait_for
+
+
+@contextmanager
+def _behind_envoy(replicas: int, shared: bool, pods: Sequence[str]) -> Iterator[str]:
+    config = {"pools": [{"name": "default", "endpoints": list(pods)}], "log": {"requests": False}}
+    with ExitStack() as stack:
+        flags = ("--valkey", stack.enter_context(closing(Valkey())).url) if shared else ()
+        sidecars = [stack.enter_context(closing(Sidecar(config, *flags))) for _ in range(replicas)]
+        yield stack.enter_context(closing(Envoy(sidecars, {"default": pods}))).address
+
+
+@contextmanager
+def _sglang_router(pods: Sequence[str]) -> Iterator[str]:
+    address = free_address()
+    command = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"]
+    command += ["--host", "127.0.0.1", "--port", address.split(":")[1], "--log-level", "error"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_address().split(":")[1]]
+    command += ["--worker-urls", *(f"http://{pod}" for pod in pods)]
+
+    def has_every_pod() -> bool:
+        assert process.poll() is None, "sglang-router exited; `make bench-setup` installs it"
+        try:
+            workers = client.get("/workers").json()["workers"]
+        except Exception:
+            return False
+        return sum(worker["is_healthy"] for worker in workers) == len(pods)
+
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+        try:
+            with client_for(address) as client:
+                wait_for(has_every_pod, 60)
+            yield address
+        finally:
+            process.kill()
+
+
+ROUTERS: dict[str, Callable[[Sequence[str]], AbstractContextManager[str]]] = {
+    "one-replica": partial(_behind_envoy, 1, False),
+    "sglang-router": _sglang_router,
+    "three-shared": partial(_behind_envoy, 3, True),
+    "three-unshared": partial(_behind_envoy, 3, False),
+}
+
+
+def print_table(workload: Workload, routers: Sequence[str], speed: float, has_targets: bool) -> bool:
+    """Says whether every target was met."""
+    print(f"\n{len(workload.calls)} requests in real time, {speed:g} times faster. The pods are modelled.\n")
+    print("| Router | Mean first token (s) | Mean end to end (s) | Cache hits | Load average |")
+    print("|---|---|---|---|---|")
+    results = {}
+    for name in routers:
+        with (
+            modelled_pods(len(workload.pods), workload.pods[0].cache_tokens, speed) as pods,
+            ROUTERS[name](pods) as address,
+        ):
+            result = results[name] = uvloop.run(_replay(workload.calls, address, speed))
+        cells = f"{result.first_token:.3f} | {result.end_to_end:.1f} | {result.cache_hits:.1%}"
+        print(f"| {name} | {cells} | {os.getloadavg()[0]:.1f} |", flush=True)
+
+    all_met, one = True, results.get("one-replica") if has_targets else None
+    if one and "sglang-router" in results:
+        all_met = report_ratio("sglang-router", one, results["sglang-router"], 0.60)
+    if one and (three := results.get("three-shared")):
+        hits, first_token = three.cache_hits / one.cache_hits, three.first_token / one.first_token
+        met = hits >= 0.95 and first_token <= 1.1
+        print(
+            f"Three shared replicas against one: cache hits {hits:.2f} (target 0.95), "
+            f"first token {first_token:.2f} (target 1.10){'' if met else ' MISSED'}"
+        )
+        all_met &= met
+    return all_met
+
+
+async def _replay(calls: Sequence[Call], address: str, speed: float) -> Result:
+    began, tasks = time.monotonic(), []
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with (
+        aiohttp.ClientSession(f"http://{address}", connector=connector, timeout=timeout) as http,
+        asyncio.TaskGroup() as group,
+    ):
+        for call in calls:
+            await asyncio.sleep(began + call.at / speed - time.monotonic())
+            tasks.append(group.create_task(_send(http, call)))
+    first_tokens, durations, cached = zip(*(task.result() for task in tasks), strict=True)
+    hits = sum(cached) / sum(call.prompt_tokens for call in calls)
+    return Result(statistics.fmean(first_tokens) * speed, statistics.fmean(durations) * speed, hits)
+
+
+async def _send(http: aiohttp.ClientSession, call: Call) -> tuple[float, float, int]:
+    """The seconds to the first token and to the end, and the tokens that the pod had cached."""
+    fields = {"model": MODEL, "prompt": call.text().decode(), "max_tokens": call.output_tokens}
+    body = msgspec.json.encode(fields | {"stream": True, "stream_options": {"include_usage": True}})
+    began = time.monotonic()
+    async with http.post("/v1/completions", data=body, headers={"content-type": "application/json"}) as reply:
+        reply.raise_for_status()
+        events = await reply.content.readany()
+        first_token = time.monotonic() - began
+        events += await reply.content.read()
+    usage = msgspec.json.decode(events.split(b"data: ")[-2])["usage"]
+    return first_token, time.monotonic() - began, usage["prompt_tokens_details"]["cached_tokens"]
