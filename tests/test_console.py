@@ -9,9 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness.browser import chromium
-from tests.harness.pods import Pod, Script, json_reply
+from tests.harness.pods import JSON, Pod, Script, json_reply
 from tests.harness.product import Sidecar, Up, chat, pool
-from tests.harness.tenants import signed, tenant
+from tests.harness.stores import request_line, sdk, submit
+from tests.harness.tenants import key_of, signed, tenant
 
 CHAT = "/v1/chat/completions"
 TOKEN = "open-sesame"
@@ -31,7 +32,7 @@ def shared(run_for_module):
     pod = run_for_module(Pod(["m", HOSTILE]))
     config = {
         "pools": [pool(pod)],
-        "tenants": [tenant("acme"), tenant(HOSTILE)],
+        "tenants": [tenant("acme"), tenant("batcher"), tenant(HOSTILE)],
         "prices": [{"model": "m", "output": 1000}],
         "recordBodies": True,
         "adminToken": TOKEN,
@@ -189,6 +190,18 @@ def test_a_body_of_any_shape_and_its_error_are_shown(console, gateway, pod):
     expect(dialog.locator(".turn pre")).to_contain_text([body, "No good"])
 
 
+def test_a_batch_shows_its_progress(console, gateway, pod):
+    release = threading.Event()
+    slow = Script([release, b"{}"], headers=JSON)
+    pod.script = lambda received: slow if b"slow" in received.body else None
+    with sdk(gateway.address, key_of("batcher")) as client:
+        submit(client, [request_line(name) for name in ("a", "b", "slow")])
+    panel = console.locator("#batches")
+    expect(panel).to_contain_text("in progressbatcher2 of 3 lines")
+    release.set()
+    expect(panel).to_contain_text("completedbatcher3 of 3 lines")
+
+
 def test_it_follows_the_systems_light_or_dark(console):
     def brightness():
         return int(re.search(r"\d+", console.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
@@ -203,6 +216,7 @@ def test_empty_panels_say_what_to_do_and_a_lost_sidecar_shows(page, run):
     page.goto(f"http://{sidecar.admin_address}/")
     for text in ("The pool idle has no ready pod", "No requests yet", "No usage in the last three minutes"):
         expect(page.get_by_text(text)).to_be_visible()
+    expect(page.locator("#batches")).to_contain_text("--data-dir")
     page.get_by_label("Day", exact=True).check()
     expect(page.locator("#usage")).to_contain_text("--data-dir")
     sidecar.stop(signal.SIGKILL)

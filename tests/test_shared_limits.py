@@ -10,7 +10,7 @@ import pytest
 import valkey
 
 from tests.harness.pods import Pod, Script
-from tests.harness.product import Envoy, Sidecar, chat, pool
+from tests.harness.product import Envoy, Sidecar, Up, chat, pool
 from tests.harness.services import Valkey
 from tests.harness.tenants import signed, tenant
 from tests.harness.waiting import wait_for
@@ -84,6 +84,8 @@ def test_any_replica_shows_and_clears_all_records_and_valkey_stores_no_body(repl
         stored = [key + (client.dump(key) or b"") for key in client.scan_iter()]
     assert stored and not any(b"private-" in each for each in stored)
     replicas.wait_until(open_requests=0)
+    live = first.admin.get("/console/usage?span=live&by=tenant").json()["rows"]
+    assert sum(row["requests"] for row in live if row["name"] == "unlimited") == 4
     assert second.admin.delete("/requests?model=m").json()["deleted"] == 4
     assert first.admin.get("/requests?model=m").status_code == 404
 
@@ -113,6 +115,25 @@ def test_a_frozen_valkey_holds_no_request_and_counts_nothing_twice(replicas):
     finally:
         replicas.valkey.process.send_signal(signal.SIGCONT)
     wait_for(lambda: replicas.taken(1, "frozen") == replicas.taken(0, "frozen") == 200)
+
+
+def test_the_ledger_restores_what_valkey_lost_and_doubles_nothing(replicas, run, tmp_path):
+    budget = {"spend": 1_000_000, "per": "month"}
+    config = {
+        "pools": [pool(replicas.pod)],
+        "tenants": [tenant("a", TOKENS, budget)],
+        "prices": [{"model": "m", "output": 1_000_000}],
+        "valkey": replicas.valkey.url.replace("/0", "/1"),
+        "dataDir": str(tmp_path),
+    }
+    for is_emptied, remaining in ((False, 950), (False, 900), (True, 850)):
+        if is_emptied:
+            with valkey.from_url(config["valkey"]) as client:
+                client.flushdb()
+        gateway = run(Up(config))
+        reply = gateway.http.post(CHAT, json=FIFTY_TOKENS, headers=signed("a"))
+        assert reply.headers["x-ratelimit-remaining-tokens"] == str(remaining)
+        assert gateway.stop() == 0
 
 
 def test_a_dead_replicas_reservations_expire_and_its_usage_stays(replicas):

@@ -10,8 +10,8 @@ from tests.harness.product import Envoy, Up, chat, pool, processor_of
 from tests.harness.tenants import key_of, signed, tenant
 
 CHAT = "/v1/chat/completions"
-POSTS = (CHAT, "/v1/messages", "/v1/responses", "/embeddings", "/tokenize", "/nowhere")
-GETS = ("/v1/models", "/v1/responses/r", "/metrics", "/")
+POSTS = (CHAT, "/v1/messages", "/v1/responses", "/embeddings", "/tokenize", "/nowhere", "/v1/files")
+GETS = ("/v1/models", "/v1/responses/r", "/v1/batches", "/v1/files/f/content", "/metrics", "/")
 ROUTES = [("POST", path) for path in POSTS] + [("GET", path) for path in GETS] + [("OPTIONS", CHAT)]
 
 
@@ -23,6 +23,7 @@ def shared(run_for_module):
         "models": [{"name": "alias", "targets": [{"model": "m"}]}],
         "tenants": [tenant("acme"), tenant("other"), tenant("confined", models=["alias"])],
         "passthroughPaths": ["/tokenize"],
+        "dataDir": "data",
     }
     return run_for_module(Up(config)), pod, private, config
 

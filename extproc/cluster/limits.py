@@ -94,18 +94,19 @@ class ValkeyMeters:
             await self._has_work.wait()
             self._has_work.clear()
             await self.flush()
-            if self._changed:
+            if self._changed:  # Valkey is away
+                self._paused_until = time.monotonic() + PAUSE_SECONDS
                 now = time.time()
                 self._changed = {meter for meter in self._changed if meter.expires_at + KEEP_SECONDS > now}
+                await asyncio.sleep(PAUSE_SECONDS)
+                self._paused_until = 0
                 self._has_work.set()
-                await asyncio.sleep(max(0.05, self._paused_until - time.monotonic()))
 
     async def flush(self) -> None:
         try:
             while (self._waiting or self._changed) and self._is_usable:
                 await self._call()
         except UNAVAILABLE as error:
-            self._paused_until = time.monotonic() + PAUSE_SECONDS
             log.warning("limits could not be shared; enforcing this replica's share", error=repr(error))
         finally:
             while self._waiting:
