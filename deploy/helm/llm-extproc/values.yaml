@@ -70,8 +70,7 @@ batchRoute: {}
 envoyExtensionPolicy:
   enabled: true
   mergeType: StrategicMerge  # "" on Envoy Gateway 1.8, which lacks the field
-  # A route's list of processors replaces the Gateway's. Repeat the Gateway's here; they run before ours.
-  extProcBefore: []
+  # extProcBefore: extProc entries to run before ours; a copy of the Gateway's, if unset
 backendTrafficPolicy:
   enabled: true
   mergeType: StrategicMerge

@@ -22,13 +22,10 @@ a client can choose its pod while the sidecar is down{{ if .Values.tenantHeader 
              {{- toYaml $stripped | nindent 13 }}
 {{- end -}}
 
-{{- if and .Values.envoyExtensionPolicy.enabled (not .Values.envoyExtensionPolicy.extProcBefore) -}}
-{{- range include "extproc.gatewayPolicies" (list . "EnvoyExtensionPolicy") | fromJsonArray }}{{ if .spec.extProc }}
+{{- if and .Values.envoyExtensionPolicy.enabled (include "extproc.processorsBefore" . | fromJsonArray) }}
 
-WARNING: The external processors of the EnvoyExtensionPolicy {{ $gatewayNamespace }}/{{ .name }} do not run on routes
-that have our policy, because Envoy Gateway does not merge that list. To keep them, copy its extProc entries
-into envoyExtensionPolicy.extProcBefore.
-{{- end }}{{ end -}}
+Envoy Gateway does not merge lists of external processors, so our EnvoyExtensionPolicy holds a copy of the
+Gateway's. Upgrade this release whenever those change.
 {{- end -}}
 
 {{- $kinds := dict "EnvoyExtensionPolicy" .Values.envoyExtensionPolicy.enabled "SecurityPolicy" .Values.securityPolicy

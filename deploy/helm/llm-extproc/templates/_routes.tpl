@@ -144,3 +144,22 @@ of the target. There are none where Helm has no cluster to ask, as in `helm temp
 {{- $ := first . -}}
 {{- include "extproc.otherPolicies" (list $ (last .) (include "extproc.gatewayNamespace" $) (include "extproc.gatewayTarget" $ | fromJson)) -}}
 {{- end -}}
+
+{{/* Envoy Gateway lets a route's list of processors replace the Gateway's, so ours must repeat those. */}}
+{{- define "extproc.processorsBefore" -}}
+{{- $settings := .Values.envoyExtensionPolicy -}}
+{{- $processors := $settings.extProcBefore | default list -}}
+{{- if and $settings.mergeType (not (hasKey $settings "extProcBefore")) -}}
+{{- range include "extproc.gatewayPolicies" (list . "EnvoyExtensionPolicy") | fromJsonArray }}{{ if .spec.extProc -}}
+  {{- if $processors -}}
+    {{- fail "Several EnvoyExtensionPolicies on the Gateway have external processors. List those that must run on our routes in envoyExtensionPolicy.extProcBefore." -}}
+  {{- end -}}
+  {{- $processors = .spec.extProc -}}
+{{- end }}{{ end -}}
+{{- end -}}
+{{- $processors = deepCopy $processors -}}
+{{- range $processors }}{{ range .backendRefs -}}
+  {{- $_ := merge . (dict "namespace" (include "extproc.gatewayNamespace" $)) -}}
+{{- end }}{{ end -}}
+{{- toJson $processors -}}
+{{- end -}}

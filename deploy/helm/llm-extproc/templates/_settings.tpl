@@ -105,6 +105,11 @@
 {{- if and .Values.tokenRateLimit.enabled (or (eq $mode "shadow") (not .Values.backendTrafficPolicy.enabled)) -}}
   {{- fail "tokenRateLimit needs backendTrafficPolicy.enabled, and a mode other than shadow." -}}
 {{- end -}}
+{{- if and .Values.backendTrafficPolicy.enabled .Values.backendTrafficPolicy.mergeType (ne $mode "shadow") -}}
+  {{- range include "extproc.gatewayPolicies" (list . "BackendTrafficPolicy") | fromJsonArray }}{{ if .spec.httpUpgrade -}}
+    {{- fail (printf "The Gateway's BackendTrafficPolicy `%s` has httpUpgrade. Merged with our requestBuffer, that makes a route answer 500. Set backendTrafficPolicy.mergeType to an empty string, and ours replaces it on our routes." .name) -}}
+  {{- end }}{{ end -}}
+{{- end -}}
 {{- $policy := .Values.securityPolicy -}}
 {{- if and .Values.tenantHeader $policy (not $policy.extAuth) -}}
   {{- $set := list (dig "apiKeyAuth" "forwardClientIDHeader" "" $policy | lower) (dig "basicAuth" "forwardUsernameHeader" "" $policy | lower) -}}

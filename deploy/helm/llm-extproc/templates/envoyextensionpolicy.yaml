@@ -1,4 +1,5 @@
-{{- if .Values.envoyExtensionPolicy.enabled }}
+{{- if and .Values.envoyExtensionPolicy.enabled (ne .Values.mode "picker") }}
+{{- $before := include "extproc.processorsBefore" . | fromJsonArray }}
 {{- $targets := include "extproc.inferenceTargets" . | fromJson }}
 {{- range $namespace, $targetRefs := $targets }}
 ---
@@ -12,7 +13,7 @@ spec:
   mergeType: {{ . }}
   {{- end }}
   extProc:
-    {{- with $.Values.envoyExtensionPolicy.extProcBefore }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with $before }}{{ toYaml . | nindent 4 }}{{ end }}
     - backendRefs:
         - {name: {{ include "extproc.name" $ | quote }}, namespace: {{ quote $.Release.Namespace }}, port: 9002}
       messageTimeout: {{ add (ceil $.Values.admission.maxWaitSeconds) 10 }}s
@@ -34,15 +35,27 @@ spec:
         timeout: {tcp: {connectTimeout: 1s}}
 {{- end }}
 
-{{- range $namespace := without (keys $targets | sortAlpha) .Release.Namespace }}
+{{- /* Each backend in another namespace than a policy that names it. */}}
+{{- $backends := list (dict "name" (include "extproc.name" .) "namespace" .Release.Namespace) }}
+{{- range $before }}{{ $backends = concat $backends .backendRefs }}{{ end }}
+{{- $granted := dict }}
+{{- range $backends }}
+{{- $to := dict "group" (.group | default "") "kind" (.kind | default "Service") "name" .name }}
+{{- $_ := set $granted .namespace (append (get $granted .namespace | default list) $to | uniq) }}
+{{- end }}
+{{- range $namespace, $to := $granted }}
+{{- with without (keys $targets | sortAlpha) $namespace }}
 ---
 apiVersion: gateway.networking.k8s.io/v1beta1
 kind: ReferenceGrant
-{{ include "extproc.metadata" (list $ (printf "%s-from-%s" (include "extproc.name" $) $namespace) $.Release.Namespace) }}
+{{ include "extproc.metadata" (list $ (printf "%s-processors" (include "extproc.nameIn" (list $ $namespace))) $namespace) }}
 spec:
   from:
-    - {group: gateway.envoyproxy.io, kind: EnvoyExtensionPolicy, namespace: {{ quote $namespace }}}
+    {{- range . }}
+    - {group: gateway.envoyproxy.io, kind: EnvoyExtensionPolicy, namespace: {{ quote . }}}
+    {{- end }}
   to:
-    - {group: "", kind: Service, name: {{ include "extproc.name" $ | quote }}}
+    {{- toYaml $to | nindent 4 }}
+{{- end }}
 {{- end }}
 {{- end }}

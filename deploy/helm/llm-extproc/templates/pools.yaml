@@ -31,7 +31,7 @@ kind: EndpointSlice
     endpointslice.kubernetes.io/managed-by: llm-extproc
 addressType: {{ if contains ":" $host }}IPv6{{ else if regexMatch "^[0-9.]+$" $host }}IPv4{{ else }}FQDN{{ end }}
 ports:
-  - {name: http-80, port: {{ regexFind ":[0-9]+$" $address | trimPrefix ":" | default 80 }}}
+  - {name: http-80, protocol: TCP, port: {{ regexFind ":[0-9]+$" $address | trimPrefix ":" | default 80 }}}
 endpoints:
   - addresses: [{{ quote $host }}]
     conditions: {ready: true}
