@@ -1,0 +1,171 @@
+# Prometheus alert rules. docs/runbook.md has an entry for each.
+# `namespace` and `job` keep installations apart, where the scrape sets them.
+groups:
+  - name: llm-extproc-envoy
+    rules:
+      # The sidecar never sees these requests, so only Envoy can count them.
+      - alert: ExtprocRequestsBypassed
+        expr: sum by (namespace, job) (increase(envoy_http_ext_proc_failure_mode_allowed[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Envoy let about {{ printf "%.0f" $value }} requests past the sidecar in 5 minutes, unbilled.
+          runbook_url: docs/runbook.md#extprocrequestsbypassed
+
+      - alert: ExtprocRequestsFailedClosed
+        expr: |
+          sum by (namespace, job) (
+            increase(envoy_http_ext_proc_streams_failed[5m])
+            + increase(envoy_http_ext_proc_message_timeouts[5m])
+            - increase(envoy_http_ext_proc_failure_mode_allowed[5m])
+          ) > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Envoy is failing requests because the sidecar does not answer it.
+          runbook_url: docs/runbook.md#extprocrequestsfailedclosed
+
+      - alert: ExtprocEnvoyNotScraped
+        expr: absent(envoy_http_ext_proc_failure_mode_allowed) and on () count(extproc_requests_total)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Prometheus has no ext_proc statistics from Envoy, so a bypass would go unnoticed.
+          runbook_url: docs/runbook.md#extprocenvoynotscraped
+
+      - alert: ExtprocPicksIgnored
+        expr: sum by (namespace, job) (increase(extproc_picks_ignored_total[15m])) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Envoy keeps sending requests to other pods than the sidecar picks.
+          runbook_url: docs/runbook.md#extprocpicksignored
+
+  - name: llm-extproc-traffic
+    rules:
+      - alert: ExtprocServerErrors
+        expr: |
+          sum by (namespace, job, model) (rate(extproc_requests_total{outcome="server_error"}[5m]))
+          / sum by (namespace, job, model) (rate(extproc_requests_total{outcome!="rejected"}[5m]))
+          > 0.05
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail on its servers."
+          runbook_url: docs/runbook.md#extprocservererrors
+
+      - alert: ExtprocNoReadyEndpoint
+        expr: |
+          sum by (namespace, job, gen_ai_request_model) (
+            rate(gen_ai_server_request_duration_seconds_count{error_type="no_ready_endpoint"}[5m])
+          ) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests for {{ $labels.gen_ai_request_model }} get 503, because no pod is ready for them.
+          runbook_url: docs/runbook.md#extprocnoreadyendpoint
+
+      # Ejections start at 5 s, so a scrape seldom sees the gauge of a pod that keeps coming back.
+      - alert: ExtprocEndpointFailing
+        expr: |
+          max by (namespace, job, pool, endpoint) (
+            increase(extproc_endpoint_ejections_total[10m]) + extproc_endpoint_ejected
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} in the pool {{ $labels.pool }} keeps being ejected for failing."
+          runbook_url: docs/runbook.md#extprocendpointfailing
+
+      - alert: ExtprocQueueOverflowing
+        expr: sum by (namespace, job) (rate(extproc_queue_overflows_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The model servers are full, and requests overflow the sidecar's queue.
+          runbook_url: docs/runbook.md#extprocqueueoverflowing
+
+      - alert: ExtprocUsageEstimated
+        expr: |
+          sum by (namespace, job, model) (rate(extproc_tokens_total{type=~"input|output", source="estimated"}[15m]))
+          / sum by (namespace, job, model) (rate(extproc_tokens_total{type=~"input|output"}[15m]))
+          > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the tokens billed for {{ $labels.model }} are estimates."
+          runbook_url: docs/runbook.md#extprocusageestimated
+
+  - name: llm-extproc-sidecar
+    rules:
+      # The first half names an installation that went away. The second lasts beyond that hour.
+      - alert: ExtprocDown
+        expr: |
+          (
+            group by (namespace, job) (last_over_time(extproc_open_requests[1h]))
+            unless group by (namespace, job) (extproc_open_requests)
+          )
+          or absent_over_time(extproc_open_requests[1h])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus can scrape no replica of the sidecar.
+          runbook_url: docs/runbook.md#extprocdown
+
+      - alert: ExtprocOverloaded
+        expr: histogram_quantile(0.99, rate(extproc_event_loop_lag_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The replica {{ $labels.instance }} is short of CPU, which delays every token.
+          runbook_url: docs/runbook.md#extprocoverloaded
+
+      # A stage's series is born at its first fault, where increase() sees no change.
+      - alert: ExtprocInternalFaults
+        expr: |
+          sum by (namespace, job, stage) (
+            increase(extproc_internal_faults_total[10m]) > 0
+            or (extproc_internal_faults_total unless last_over_time(extproc_internal_faults_total[1h] offset 10m))
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: The sidecar hit an unexpected error in the stage {{ $labels.stage }}.
+          runbook_url: docs/runbook.md#extprocinternalfaults
+
+      - alert: ExtprocConfigInvalid
+        expr: min by (namespace, job) (extproc_config_valid) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The config file has a bad edit. The old settings stay in force, and a new replica cannot start.
+          runbook_url: docs/runbook.md#extprocconfiginvalid
+
+      - alert: ExtprocDiscoveryStale
+        expr: max by (namespace, job, pool) (extproc_discovery_staleness_seconds) > 180
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The sidecar has had no news of the pods of the pool {{ $labels.pool }} for minutes.
+          runbook_url: docs/runbook.md#extprocdiscoverystale
+
+      - alert: ExtprocValkeyDown
+        expr: min by (namespace, job) (extproc_valkey_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot reach Valkey, so it routes and limits from what it alone knows.
+          runbook_url: docs/runbook.md#extprocvalkeydown
+
+      - alert: ExtprocDatabaseDown
+        expr: min by (namespace, job) (extproc_database_up) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica cannot reach the database. Its usage waits in memory, so do not restart it.
+          runbook_url: docs/runbook.md#extprocdatabasedown
+
+      - alert: ExtprocLedgerLosingUsage
+        expr: sum by (namespace, job) (increase(extproc_ledger_dropped_requests_total[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: About {{ printf "%.0f" $value }} requests of the last 10 minutes are missing from the ledger.
+          runbook_url: docs/runbook.md#extprocledgerlosingusage
