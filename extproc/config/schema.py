@@ -136,7 +136,7 @@ class Tenant(TenantRules, frozen=True):
 
 class Requests(Section, frozen=True):
     max_body_bytes: Annotated[int, Meta(ge=1024, le=1024 * MIB)] = 32 * MIB
-    max_buffered_bytes: Positive = 256 * MIB
+    max_buffered_bytes: Positive = 128 * MIB
     deadline_seconds: Seconds | None = None
     continuous_usage: bool = False
     default_max_tokens: Positive = 1024
@@ -150,7 +150,7 @@ class Routing(Section, frozen=True):
 class Admission(Section, frozen=True):
     max_requests_per_endpoint: Positive | None = None
     max_queued: Count = 1000
-    max_queued_bytes: Count = 128 * MIB
+    max_queued_bytes: Count = 64 * MIB
     max_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 30
     overflow: Literal["send", "reject"] = "send"
 

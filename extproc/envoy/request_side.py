@@ -94,6 +94,10 @@ class RequestSide:
             return self._end_duplex(trailers=True)
         return [messages.REQUEST_TRAILERS]
 
+    def on_written(self) -> None:
+        if self._reserved and self._ended:
+            self.release()
+
     def release(self) -> None:
         self._gateway.buffered_bytes -= self._reserved
         self._reserved = 0
@@ -109,7 +113,6 @@ class RequestSide:
         body = self._take_chunks()
         if self._collecting:
             self._exchange.read(body)
-            self.release()
         if not holding:
             return [messages.REQUEST_BODY_UNCHANGED]
         return [messages.reply("request", "body", body=self._edit(body))]
@@ -149,8 +152,6 @@ class RequestSide:
             edited = None
         elif edited is not None and self._declared is not None and self._modes.request == BUFFERED:
             setting["content-length"] = str(len(edited))
-        if self._ended:
-            self.release()
         destination = setting.get(names.DESTINATION)
         return messages.reply(
             "request",

@@ -107,10 +107,8 @@ class ProcessorServer:
                         step, early = await _wait_unless_client_leaves(step, context)
                     while step:
                         await context.write(step.pop(0))
-                    if stream.is_concluded:
-                        stream.settle()
-                        if stream.is_over:
-                            return
+                    if stream.on_written():
+                        return
                     message = await (early or context.read())
         except TimeoutError:
             for reply in stream.expire():

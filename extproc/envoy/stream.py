@@ -32,19 +32,6 @@ class Stream:
         self.has_deadline = exchange.deadline is not None
 
     @property
-    def is_over(self) -> bool:
-        """Nothing more needs us. Closing then is safe, except in full duplex, where Envoy would lose data."""
-        if self._answered or not self._response.finished:
-            return self._answered
-        watch = self._exchange.watch
-        dropping = watch is not None and watch.failure is DEADLINE_EXCEEDED
-        return not dropping and DUPLEX not in (self._modes.request, self._modes.response)
-
-    @property
-    def is_concluded(self) -> bool:
-        return self._answered or self._response.finished
-
-    @property
     def cutoff(self) -> float | None:
         """The monotonic time at which `expire` is due."""
         deadline, watch = self._exchange.deadline, self._exchange.watch
@@ -66,6 +53,16 @@ class Stream:
         if self._modes.observing:
             return []
         return step if isinstance(step, list) else self._guard(step)
+
+    def on_written(self) -> bool:
+        """The replies have gone out. Says whether to close, which in full duplex would lose data."""
+        self._request.on_written()
+        if not (self._answered or self._response.finished):
+            return False
+        self.settle()
+        watch = self._exchange.watch
+        dropping = watch is not None and watch.failure is DEADLINE_EXCEEDED
+        return self._answered or not (dropping or DUPLEX in (self._modes.request, self._modes.response))
 
     def expire(self) -> Replies:
         if self._response.finished and self._modes.response == DUPLEX:

@@ -211,6 +211,8 @@ class Exchange:
 
     def refuse(self, refusal: Refusal) -> bytes:
         """Notes an error of ours, or of Envoy's, as the reply, and gives its body."""
+        # Its traceback leads back here through frames that hold the body, a cycle that would keep both.
+        refusal.__traceback__ = refusal.__context__ = None
         self._refusal = refusal
         return self._refusal_body(refusal)
 

@@ -118,16 +118,35 @@ def remove_member(data: bytes, key: str) -> bytes:
     return data
 
 
+class _CountedKey(str):
+    pass
+
+
 def _fast_fields(data: bytes) -> dict[str, Raw] | None:
     try:
-        found = _decode_fields(data)
+        found = _decode_fields(data) if len(data) < MAX_SMALL_VALUE_BYTES else _decode_counting_keys(data)
     except RecursionError:
         raise InvalidJson("it is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
-    if len(found) > MAX_MEMBERS:
+    if found is None or len(found) > MAX_MEMBERS:
         raise InvalidJson(f"it has over {MAX_MEMBERS} top-level keys")
     return found
+
+
+def _decode_counting_keys(data: bytes) -> dict[str, Raw] | None:
+    """None at the first key too many: millions of them would cost seconds, and twenty times their size."""
+    room = iter(range(MAX_MEMBERS))
+
+    def count_key(_type: type, key: str) -> _CountedKey:
+        next(room)
+        return _CountedKey(key)
+
+    try:
+        found = msgspec.json.decode(data, type=dict[_CountedKey, Raw], dec_hook=count_key)
+    except StopIteration:
+        return None
+    return {str(key): value for key, value in found.items()}
 
 
 def _check_size_for_slow_path(data: bytes) -> None:

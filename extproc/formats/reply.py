@@ -25,7 +25,7 @@ READINGS: dict[Dialect, type[Reading]] = {
 
 def text_pattern(*keys: str) -> re.Pattern[bytes]:
     """Finds the non-empty strings under these keys, without decoding the JSON around them."""
-    return re.compile(rb'"(?:%s)"\s*:\s*"((?:[^"\\]++|\\.)++)"' % "|".join(keys).encode())
+    return re.compile(rb'"(?:%s)" ?: ?"((?:[^"\\\r\n]++|\\[^\r\n])++)"' % "|".join(keys).encode())
 
 
 class Edits(Struct, frozen=True):

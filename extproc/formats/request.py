@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from extproc.formats.jsonbytes import fields, members, set_member, small_value, 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_MEDIA_ITEM = 1000
 MAX_COUNT = 10**7
+MAX_PROMPTS_COUNTED = 10_000
 
 # In the order that chat templates lay them out, which is the order that a prefix cache sees.
 _PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
@@ -27,8 +29,8 @@ _MEDIA_SAMPLE_STRIDE = 8192
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/\\]{128}")
 _MEDIA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=\\]{1024,}+')
 _TOKEN_IDS = re.compile(rb"\[\s*(?:\[\s*)?\d")
-_SURROGATE = re.compile(rb"\\u[dD]")
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_ONE_PROMPT = re.compile(rb'"(?:[^"\\]++|\\.)*+"|\[[^\]]*+')
 
 
 class Ask(Struct, kw_only=True):
@@ -126,11 +128,7 @@ def _count(value: Any) -> int | None:
 def _count_prompts(prompt: Raw | None) -> int:
     if prompt is None or not _SEVERAL_PROMPTS.match(prompt):
         return 1
-    try:
-        # msgspec refuses half of a surrogate pair, and only the count matters here.
-        return len(msgspec.json.decode(_SURROGATE.sub(rb"\\u0", prompt), type=list[Raw]))
-    except (msgspec.DecodeError, RecursionError):
-        return 1
+    return sum(1 for _ in islice(_ONE_PROMPT.finditer(prompt, 1), MAX_PROMPTS_COUNTED))
 
 
 def _is_plain_number(value: object) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 MAX_EVENT_BYTES = 8 * 1024 * 1024
 
-# A blank line. After a line that ended in LF, a final CR waits: its own LF may be in the next chunk.
-_EVENT_END = re.compile(rb"\n(?:\r\n|\n|\r(?=[^\n]))|\r\r\n?")
+# A blank line, in each kind of line ending.
+_EVENT_ENDS = (b"\n\n", b"\n\r\n", b"\r\r")
+_EVENT = re.compile(rb"[\r\n]*+(?:[^\r\n]++(?:\r\n|\r|\n)?+)*+(?:\r\n|\r|\n)?+")
 _DATA_LINE = re.compile(rb"(?<![^\r\n])data: ?([^\r\n]*)")
 _NAME_LINE = re.compile(rb"(?<![^\r\n])event: ?([^\r\n]*)")
 
@@ -27,9 +28,9 @@ class Framer:
             return chunk
         searched = max(0, len(tail) - 2)
         tail += chunk
-        end = 0
-        for match in _EVENT_END.finditer(tail, searched):
-            end, self._oversize = match.end(), False
+        ends = (at + len(mark) for mark in _EVENT_ENDS if (at := tail.rfind(mark, searched)) >= 0)
+        if end := max(ends, default=0):
+            self._oversize = False
         whole = bytes(tail[:end])
         del tail[:end]
         return whole
@@ -47,13 +48,13 @@ class Framer:
 
 
 def split_events(whole: bytes) -> Iterator[bytes]:
-    """Each event with its ending, so that joining them gives the same bytes."""
-    start = 0
-    for match in _EVENT_END.finditer(whole):
-        yield whole[start : match.end()]
-        start = match.end()
-    if start < len(whole):
-        yield whole[start:]
+    """Each event with its ending and any blank lines before it, so that joining them gives the same bytes."""
+    return (match[0] for match in _EVENT.finditer(whole) if match[0])
+
+
+def without_event(event: bytes) -> bytes:
+    """What stays when an event is taken out: the blank lines before it."""
+    return event[: len(event) - len(event.lstrip(b"\r\n"))]
 
 
 def event_data(event: bytes) -> bytes:

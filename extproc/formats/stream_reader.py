@@ -65,13 +65,13 @@ class StreamReader(ReplyReader):
         return self.finish() + b"\n\n" * self._inside_event + self.reading.error_ending(refusal)
 
     def _read(self, whole: bytes) -> bytes:
-        self._estimate_output(self._find_text(whole))
-        if self._has_events and not self._is_marked(whole):
-            models = whole.count(_MODEL_KEY) if self._alias else 0
+        if self._has_events and not self.reading.closed and not self._is_marked(whole):
+            models, like = whole.count(_MODEL_KEY) if self._alias else 0, self._template
             if not models:
+                self._estimate_output(self._find_text(whole))
                 return whole
-            like = self._template
             if models == 1 and like and (whole.startswith(like.start) or whole.endswith(like.end)):
+                self._estimate_output(self._find_text(whole))
                 return whole.replace(like.old, like.new)
         try:
             edited = b"".join([self._read_event(event) for event in sse.split_events(whole)])
@@ -84,6 +84,9 @@ class StreamReader(ReplyReader):
         return b"[DONE]" in events or b"error" in events or self._find_marker(events) is not None
 
     def _read_event(self, event: bytes) -> bytes:
+        if self.reading.closed:
+            return event
+        self._estimate_output(self._find_text(event))
         data = edited = sse.event_data(event)
         try:
             if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):
@@ -91,7 +94,7 @@ class StreamReader(ReplyReader):
                 self._has_events |= data.startswith(b"{")
                 usage_only = self.reading.read(data)
                 if usage_only and self._edits.hide_usage:
-                    return b""
+                    return sse.without_event(event)
                 if self._edits.hide_running_usage and not usage_only:
                     edited = remove_member(edited, "usage")
             if self._alias and _MODEL_KEY in data:
