@@ -25,7 +25,7 @@ _INFO = json.dumps({"model_path": MODEL, "served_model_name": MODEL, "is_generat
 
 
 def addresses(count: int, port: int) -> list[str]:
-    return [f"127.0.1.{number + 1}:{port}" for number in range(count)]
+    return [f"127.0.{1 + number // 250}.{1 + number % 250}:{port}" for number in range(count)]
 
 
 def _whole(body: bytes, content_type: bytes = b"application/json") -> bytes:
