@@ -72,7 +72,7 @@ class ValkeyMeters:
         self._waiting: deque[tuple[Sequence[Claim], Decide]] = deque()
         self._changed: set[Meter] = set()
         self._has_work = asyncio.Event()
-        self._paused_until = 0.0
+        self._is_paused = False
 
     @property
     def replicas(self) -> int:
@@ -95,11 +95,10 @@ class ValkeyMeters:
             self._has_work.clear()
             await self.flush()
             if self._changed:  # Valkey is away
-                self._paused_until = time.monotonic() + PAUSE_SECONDS
-                now = time.time()
+                self._is_paused, now = True, time.time()
                 self._changed = {meter for meter in self._changed if meter.expires_at + KEEP_SECONDS > now}
                 await asyncio.sleep(PAUSE_SECONDS)
-                self._paused_until = 0
+                self._is_paused = False
                 self._has_work.set()
 
     async def flush(self) -> None:
@@ -114,7 +113,7 @@ class ValkeyMeters:
 
     @property
     def _is_usable(self) -> bool:
-        return self._cluster.is_up and time.monotonic() >= self._paused_until
+        return self._cluster.is_up and not self._is_paused
 
     def _decide_locally(self, claims: Sequence[Claim], decide: Decide) -> None:
         self.local_decisions += 1

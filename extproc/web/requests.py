@@ -15,7 +15,7 @@ from extproc.usage.records import BODY_FIELDS, Record, to_record
 
 DEFAULT_LIMIT = 100
 # Valkey hangs up on a subscriber that falls 32 MiB behind.
-MAX_ANSWER_BODY_CHARACTERS = 4 * 1024 * 1024
+MAX_ANSWER_BODY_CHARACTERS = 4_000_000
 
 AskOthers = Callable[[bytes], Awaitable[Mapping[str, bytes | None]]]
 

@@ -18,7 +18,8 @@ export function summary({ endpoints, replicas, valkey_up, open_requests, queued_
 
 export function fleetPanel({ pools, endpoints }) {
   if (!pools.length) return notice("There are no pools. Give --endpoint, or list pools in the config.");
-  const empty = pools.filter((pool) => !endpoints.some((endpoint) => endpoint.pool === pool));
+  const membersOf = (pool) => endpoints.filter((endpoint) => endpoint.pool === pool);
+  const empty = pools.filter((pool) => !membersOf(pool).length);
   const columns = [
     ["Pool", (endpoint) => endpoint.pool],
     ["Pod", (endpoint) => h("span", { class: "id", title: endpoint.address }, endpoint.name || endpoint.address)],
@@ -29,7 +30,7 @@ export function fleetPanel({ pools, endpoints }) {
     ["Models", (endpoint) => endpoint.models.join(", ") || "none listed"],
   ];
   return [
-    endpoints.length > 0 && table(columns, endpoints),
+    endpoints.length > 0 && table(columns, pools.flatMap(membersOf)),
     empty.map((pool) => notice(`The pool ${pool} has no ready pod. \`extproc doctor\` can say why.`)),
   ];
 }
