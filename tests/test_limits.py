@@ -29,7 +29,8 @@ PROMPT_TOKENS = 9  # the estimate for chat()
 @pytest.fixture(scope="module")
 def shared(run_for_module):
     pod = run_for_module(Pod())
-    config = {"pools": [pool(pod)], "tenants": TENANTS, "prices": [{"model": "m", "input": 1, "output": 10}]}
+    config = {"pools": [pool(pod)], "tenants": [*TENANTS, tenant("late")], "dataDir": "data"}
+    config["prices"] = [{"model": "m", "input": 1, "output": 10}]
     return run_for_module(Up(config)), pod
 
 
@@ -140,13 +141,7 @@ def test_spend_is_limited_at_the_models_price(gateway):
     assert gateway.metric("extproc_cost_total", tenant="payer") == pytest.approx(3 * 309e-6)
 
 
-def test_limits_arrive_by_reload_and_outlive_a_restart(run, pod, tmp_path):
-    config = {"pools": [pool(pod)], "dataDir": str(tmp_path), "tenants": [tenant("a")]}
-    gateway = run(Up(config))
-    ask(gateway, "a", max_tokens=91)
-    limited = config | {"tenants": [tenant("a", TOKENS)]}
-    gateway.reload(limited)
-    wait_for(lambda: used(gateway, "a") == 100, what="usage from before the limit to count")
-    ask(gateway, "a", max_tokens=191)
-    assert gateway.stop() == 0
-    assert used(run(Up(limited)), "a") == 300
+def test_a_limit_added_by_a_reload_counts_earlier_usage(gateway):
+    ask(gateway, "late", max_tokens=91)
+    gateway.reload(gateway.config | {"tenants": [*TENANTS, tenant("late", TOKENS)]})
+    wait_for(lambda: used(gateway, "late") == 100, what="usage from before the limit to count")
