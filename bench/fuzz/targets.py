@@ -62,7 +62,7 @@ def reply(data: bytes) -> None:
                 out = b"".join(watch.feed(chunk, end=False) for chunk in chunks) + watch.feed(b"", end=True)
                 assert watch.problem != "fault"
                 assert edits or out.startswith(data)
-                # Whether an event of broken JSON gets its alias back depends on the cuts, and matters to nobody.
+                # Whether an event of broken JSON gets its alias back depends on the cuts.
                 results.append((None if edits.alias else out, watch.usage(), watch.verdict()))
                 msgspec.json.encode(results[-1])
             assert results[0] == results[1], results

@@ -15,8 +15,9 @@ from extproc.domain.values import Refusal
 from extproc.envoy import messages
 from extproc.envoy.modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, Modes
 from extproc.exchange import headers as names
-from extproc.exchange.exchange import Exchange, unusable_body_mode
+from extproc.exchange.exchange import Exchange
 from extproc.exchange.gateway import Gateway
+from extproc.exchange.resolution import unusable_body_mode
 
 Replies = list[bytes]
 Step = Replies | Awaitable[Replies]

@@ -6,31 +6,27 @@ Any step up to `begin_reply` may raise a Refusal, which the driver hands to `ref
 every path. When only metering, no step refuses and nothing is picked.
 """
 
-import asyncio
 import os
 import time
 from collections.abc import Awaitable, Collection, Mapping
-from functools import partial
 
 from msgspec.structs import replace
 
-from extproc.domain.limits import Reservation
 from extproc.domain.values import Body, Outcome, Refusal, Request, Result, Usage
 from extproc.exchange import headers as names
 from extproc.exchange import resolution
 from extproc.exchange.gateway import Gateway
 from extproc.exchange.identity import UNIDENTIFIED, check_not_suspended, identify
+from extproc.exchange.placement import Placement
 from extproc.exchange.reply_watch import ReplyWatch
 from extproc.exchange.rewriting import rewrite_request
 from extproc.fleet.endpoint import Endpoint
-from extproc.formats.apis import canonical_path, find_api
+from extproc.formats.apis import Api, canonical_path, find_api
 from extproc.formats.errors import error_body, error_type
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reply import Edits
 from extproc.formats.request import Ask, read_request
-from extproc.routing.admission import Ticket
 from extproc.routing.affinity import Home
-from extproc.routing.demand import Demand
 from extproc.routing.router import Lease
 from extproc.usage.prices import cost_of
 
@@ -56,40 +52,30 @@ class Exchange:
         self.steering = not (observing or config.meter_only) or batch
         seconds = config.requests.deadline_seconds
         self.deadline = self._started + seconds if seconds and self.steering and not batch else None
-        path = canonical_path(target)
-        self.api, self._path_id = find_api(method, path)
-        self._path = path
+        self._path = canonical_path(target)
+        self.api, self._path_id = find_api(method, self._path)
         self._may_be_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
-        self.request = Request(
-            id="req_" + os.urandom(12).hex(),
-            received_at=time.time(),
-            method=method[:16],
-            path=path[:256],
-            operation=self.api.operation,
-            dialect=self.api.dialect,
-            tenant=UNIDENTIFIED.tenant,
-            batch=batch,
-            user_agent=headers.get("user-agent", "")[:256],
-            client_request_id=headers.get(names.REQUEST_ID, "")[:128],
-            traceparent=headers.get("traceparent", "")[:128],
-            tracestate=headers.get("tracestate", "")[:512],
-        )
-        self.lease: Lease | None = None
+        self.request = _describe(method, self._path, self.api, headers, batch)
         self.watch: ReplyWatch | None = None
+        self._placement = Placement(gateway)
         self._ask = Ask()
         self._home: Endpoint | None = None
-        self._ticket: Ticket | None = None
-        self._reservation: Reservation | None = None
         self._refusal: Refusal | None = None
         self._edits = Edits()
         self._prompt: Body | None = None
-        self._served_by = ""
-        self._queued = 0.0
         self._first_token: float | None = None
         self._announced = self._forwarded = False
         self._stores_response = self.api.operation == "responses"
         self._outcome: Outcome | None = None
         gateway.open_exchanges += 1
+
+    @property
+    def lease(self) -> Lease | None:
+        return self._placement.lease
+
+    @property
+    def model(self) -> str:
+        return self.request.served_model or (self.watch.reading.model if self.watch else "")
 
     def identify(self, headers: Mapping[str, str]) -> None:
         try:
@@ -109,7 +95,7 @@ class Exchange:
         """None is a body that Envoy does not show us before the pick. It may be read later."""
         guarding = self.steering and not self._forwarded
         if body is None and guarding and self._config.enforcing:
-            raise unusable_body_mode("request")
+            raise resolution.unusable_body_mode("request")
         try:
             readable = self._parse(body, guarding)
             if guarding:
@@ -136,9 +122,9 @@ class Exchange:
         """Reserves against limits, then places. Gives something to await only if that takes waiting."""
         if not self.steering:
             return None
-        if self._config.rules_for(self.request.tenant).limits:
-            return self._reserve_and_place(subset)
-        return None if self._submit(subset) else self._wait_for_place()
+        waiting = self._placement.admit(self.request, self.api, self._ask, self._home, subset)
+        self._ask.prompt = ()  # views of the body
+        return waiting
 
     def upstream_headers(self) -> tuple[dict[str, str], list[str]]:
         """The headers to set and those to remove. From here on the request counts as sent."""
@@ -170,7 +156,7 @@ class Exchange:
     ) -> None:
         self._announce(None)
         if served_by:
-            self._move_to(served_by, status)
+            self._placement.answered_by(served_by, self.request, status)
         config = self._config
         keep = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
         self.watch = ReplyWatch(self.api, self._ask, status, headers, self._edits if may_edit else None, keep)
@@ -179,11 +165,11 @@ class Exchange:
         headers = {names.REQUEST_ID: self.request.id}
         if self.request.served_model:
             headers[names.MODEL] = names.header_text(self.request.served_model)
-        if self._reservation:
-            headers |= self._reservation.headers
+        if reservation := self._placement.reservation:
+            headers |= reservation.headers
         if self._config.debug_headers:
             headers[names.WENT_INTO_RESPONSE_HEADERS] = "true"
-            if endpoint := self._endpoint:
+            if endpoint := self._placement.address:
                 headers[names.ENDPOINT] = endpoint
         return headers
 
@@ -216,26 +202,17 @@ class Exchange:
         self._refusal = refusal
         return self._refusal_body(refusal)
 
-    @property
-    def model(self) -> str:
-        return self.request.served_model or (self.watch.reading.model if self.watch else "")
-
     def settle(self) -> Outcome:
         """Safe to call again: only the first call counts."""
         if self._outcome is None:
             gateway = self._gateway
             gateway.open_exchanges -= 1
-            if self._ticket:  # it may have been granted a lease while the client was leaving
-                self._ticket.cancel()
-                self.lease = self.lease or self._ticket.lease
+            self._placement.leave_queue()
             self._announce(None)
             self._outcome = outcome = self._conclude()
             if self.watch and self.watch.problem:
                 gateway.parse_failures[self.watch.problem] += 1
-            if self.lease:
-                gateway.notify(self.lease.release, outcome)
-            if self._reservation:
-                gateway.notify(self._reservation.settle, outcome)
+            self._placement.release(outcome)
             gateway.publish(outcome)
         return self._outcome
 
@@ -260,7 +237,7 @@ class Exchange:
             self.request, model=ask.model, served_model=served, stream=ask.stream, parameters=ask.parameters
         )
         if not guarding:
-            ask.prompt = ()
+            ask.prompt = ()  # nothing is left to pick
         return True
 
     def _announce(self, body: bytes | None) -> None:
@@ -268,81 +245,6 @@ class Exchange:
             self._announced = True
             for watcher in self._gateway.on_start:
                 self._gateway.notify(watcher, self.request, body if self._config.record_bodies else None)
-
-    async def _reserve_and_place(self, subset: Collection[str] | None) -> None:
-        gateway, ask = self._gateway, self._ask
-        assert gateway.limiter is not None
-        per_choice = ask.max_tokens or self._config.requests.default_max_tokens
-        output = per_choice * ask.choices if self.api.generates_text else 0
-        estimate = Usage(ask.prompt_tokens if self.api.billed else 0, output, source="estimated")
-        cost = cost_of(estimate, self.model, self._config, gateway.catalog)
-        self._reservation = await gateway.limiter.reserve(self.request, estimate, cost)
-        if not self._submit(subset):
-            await self._wait_for_place()
-
-    def _submit(self, subset: Collection[str] | None) -> bool:
-        gateway, ask, request = self._gateway, self._ask, self.request
-        demand = Demand(
-            model=request.served_model,
-            is_adapter=gateway.catalog.parent_of(request.served_model) is not None,
-            prompt=ask.prompt,
-            cache_salt=ask.cache_salt,
-            prompt_tokens=ask.prompt_tokens,
-            max_output_tokens=ask.max_tokens if self.api.generates_text else 0,
-            stream=ask.stream,
-            generates=self.api.kind == "inference" or (self.api.kind == "unknown" and bool(ask.prompt)),
-            body_bytes=request.body_bytes,
-            tenant=request.tenant,
-            priority=self._config.rules_for(request.tenant).priority,
-            batch=request.batch,
-            home=self._home,
-        )
-        ask.prompt = ()  # views of the body, which must not live as long as the stream
-        candidates = partial(
-            resolution.candidates, gateway, self.api, request.served_model, subset, self._home
-        )
-        self._ticket = gateway.admission.submit(demand, candidates)
-        return self._take_decision(self._ticket)
-
-    async def _wait_for_place(self) -> None:
-        ticket, since = self._ticket, time.monotonic()
-        assert ticket is not None
-        decided = asyncio.Event()
-        ticket.on_decided = decided.set
-        try:
-            while not self._take_decision(ticket):
-                await decided.wait()
-        finally:
-            self._queued = time.monotonic() - since
-
-    def _take_decision(self, ticket: Ticket) -> bool:
-        if ticket.refusal:
-            raise ticket.refusal
-        self.lease = ticket.lease
-        if self.lease:
-            self._ticket = None
-        return self.lease is not None
-
-    def _move_to(self, address: str, status: int) -> None:
-        """Counts the request against the endpoint that answered, which after a retry is not the pick."""
-        gateway, lease = self._gateway, self.lease
-        self._served_by = address
-        if lease and lease.endpoint.address == address:
-            return
-        endpoint = gateway.fleet.at(address)
-        if endpoint and lease:
-            lease.served_by(endpoint)
-        elif endpoint:
-            self.lease = gateway.router.track(endpoint)
-        confined = self._config.rules_for(self.request.tenant).models is not None
-        if not (confined and lease and self.request.served_model and status < 500):
-            return
-        if address not in lease.pick.fallbacks and endpoint not in gateway.catalog.serving(self.model):
-            raise Refusal(502, "wrong_endpoint", "A server that does not serve this model answered.")
-
-    @property
-    def _endpoint(self) -> str:
-        return self._served_by or (self.lease.endpoint.address if self.lease else "")
 
     def _refusal_body(self, refusal: Refusal) -> bytes:
         return error_body(refusal, self.api.dialect if self.request.method else None)
@@ -375,23 +277,32 @@ class Exchange:
             else 0,
             pick=self.lease.pick if self.lease else None,
             pool=self.lease.endpoint.pool if self.lease else "",
-            endpoint=self._endpoint,
+            endpoint=self._placement.address,
             response_id=reading.response_id if reading else "",
             response_model=reading.model if reading else "",
             finish_reasons=tuple(r for _, r in sorted(reading.finish_reasons.items())) if reading else (),
             error_type=kind,
             error_code=code,
             duration=time.monotonic() - self._started,
-            queued=self._queued,
+            queued=self._placement.queued_seconds,
             first_token=self._first_token,
             prompt=self._prompt,
             reply=reply,
         )
 
 
-def unusable_body_mode(direction: str) -> Refusal:
-    message = (
-        f"Envoy's processing mode hides the {direction} body, so tenants and limits cannot be enforced. "
-        "Set the request body to Buffered and the response body to Streamed."
+def _describe(method: str, path: str, api: Api, headers: Mapping[str, str], batch: bool) -> Request:
+    return Request(
+        id="req_" + os.urandom(12).hex(),
+        received_at=time.time(),
+        method=method[:16],
+        path=path[:256],
+        operation=api.operation,
+        dialect=api.dialect,
+        tenant=UNIDENTIFIED.tenant,
+        batch=batch,
+        user_agent=headers.get("user-agent", "")[:256],
+        client_request_id=headers.get(names.REQUEST_ID, "")[:128],
+        traceparent=headers.get("traceparent", "")[:128],
+        tracestate=headers.get("tracestate", "")[:512],
     )
-    return Refusal(500, "unusable_body_mode", message)

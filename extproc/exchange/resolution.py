@@ -78,6 +78,14 @@ def list_models(gateway: Gateway, tenant: str, model_id: str) -> bytes:
     return msgspec.json.encode(cards[model_id])
 
 
+def unusable_body_mode(direction: str) -> Refusal:
+    message = (
+        f"Envoy's processing mode hides the {direction} body, so tenants and limits cannot be enforced. "
+        "Set the request body to Buffered and the response body to Streamed."
+    )
+    return Refusal(500, "unusable_body_mode", message)
+
+
 def _is_in(subset: Collection[str], endpoint: Endpoint) -> bool:
     return endpoint.address in subset or split_address(endpoint.address)[0] in subset
 

@@ -1,0 +1,122 @@
+"""What one request holds while it runs: a reservation against limits, and an endpoint or a place in line."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+
+from extproc.domain.limits import Reservation
+from extproc.domain.values import Outcome, Refusal, Request, Usage
+from extproc.exchange import resolution
+from extproc.exchange.gateway import Gateway
+from extproc.fleet.endpoint import Endpoint
+from extproc.formats.apis import Api
+from extproc.formats.request import Ask
+from extproc.routing.admission import Ticket
+from extproc.routing.demand import Demand
+from extproc.routing.router import Lease
+from extproc.usage.prices import cost_of
+
+
+class Placement:
+    def __init__(self, gateway: Gateway) -> None:
+        self.lease: Lease | None = None
+        self.reservation: Reservation | None = None
+        self.queued_seconds = 0.0
+        self._gateway = gateway
+        self._ticket: Ticket | None = None
+        self._served_by = ""
+
+    @property
+    def address(self) -> str:
+        return self._served_by or (self.lease.endpoint.address if self.lease else "")
+
+    def admit(
+        self, request: Request, api: Api, ask: Ask, home: Endpoint | None, subset: Collection[str] | None
+    ) -> Awaitable[None] | None:
+        """Gives something to await only if there is waiting to do, which for most requests there is not."""
+        gateway = self._gateway
+        rules = gateway.config.current.rules_for(request.tenant)
+        demand = Demand(
+            model=request.served_model,
+            is_adapter=gateway.catalog.parent_of(request.served_model) is not None,
+            prompt=ask.prompt,
+            cache_salt=ask.cache_salt,
+            prompt_tokens=ask.prompt_tokens,
+            max_output_tokens=ask.max_tokens if api.generates_text else 0,
+            stream=ask.stream,
+            generates=api.kind == "inference" or (api.kind == "unknown" and bool(ask.prompt)),
+            body_bytes=request.body_bytes,
+            tenant=request.tenant,
+            priority=rules.priority,
+            batch=request.batch,
+            home=home,
+        )
+        candidates = partial(resolution.candidates, gateway, api, request.served_model, subset, home)
+        submit = partial(gateway.admission.submit, demand, candidates)
+        if rules.limits:
+            return self._reserve_then(submit, request, api, ask)
+        self._ticket = submit()
+        return None if self._take_decision() else self._wait()
+
+    def answered_by(self, address: str, request: Request, status: int) -> None:
+        """Counts the request against the endpoint that answered, which after a retry is not the pick."""
+        gateway, lease = self._gateway, self.lease
+        self._served_by = address
+        if lease and lease.endpoint.address == address:
+            return
+        endpoint = gateway.fleet.at(address)
+        if lease is None:
+            self.lease = gateway.router.track(endpoint) if endpoint else None
+            return
+        if endpoint:
+            lease.served_by(endpoint)
+        confined = gateway.config.current.rules_for(request.tenant).models is not None
+        expected = address in lease.pick.fallbacks or endpoint in gateway.catalog.serving(
+            request.served_model
+        )
+        if confined and request.served_model and status < 500 and not expected:
+            raise Refusal(502, "wrong_endpoint", "A server that does not serve this model answered.")
+
+    def leave_queue(self) -> None:
+        if self._ticket:  # it may have been granted a lease while the client was leaving
+            self._ticket.cancel()
+            self.lease, self._ticket = self.lease or self._ticket.lease, None
+
+    def release(self, outcome: Outcome) -> None:
+        if self.lease:
+            self._gateway.notify(self.lease.release, outcome)
+        if self.reservation:
+            self._gateway.notify(self.reservation.settle, outcome)
+
+    async def _reserve_then(self, submit: Callable[[], Ticket], request: Request, api: Api, ask: Ask) -> None:
+        gateway, config = self._gateway, self._gateway.config.current
+        assert gateway.limiter is not None
+        output = (
+            (ask.max_tokens or config.requests.default_max_tokens) * ask.choices if api.generates_text else 0
+        )
+        estimate = Usage(ask.prompt_tokens if api.billed else 0, output, source="estimated")
+        cost = cost_of(estimate, request.served_model, config, gateway.catalog)
+        self.reservation = await gateway.limiter.reserve(request, estimate, cost)
+        self._ticket = submit()
+        if not self._take_decision():
+            await self._wait()
+
+    async def _wait(self) -> None:
+        assert self._ticket is not None
+        decided, since = asyncio.Event(), time.monotonic()
+        self._ticket.on_decided = decided.set
+        try:
+            while not self._take_decision():
+                await decided.wait()
+        finally:
+            self.queued_seconds = time.monotonic() - since
+
+    def _take_decision(self) -> bool:
+        assert self._ticket is not None
+        if self._ticket.refusal:
+            raise self._ticket.refusal
+        self.lease = self._ticket.lease
+        if self.lease:
+            self._ticket = None  # it leads to the prompt, which must not live as long as the stream
+        return self.lease is not None
