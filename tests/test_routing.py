@@ -349,6 +349,15 @@ def test_a_new_pods_share_ramps_up():
     assert where(rig.place() for _ in range(20)) == {"d": 20}
 
 
+def test_a_new_pod_is_not_held_back_while_the_others_are_queueing():
+    rig = Rig("a")
+    for _ in range(40):
+        rig.place()
+    rig.report("a", running=30, waiting=10)
+    rig.set_pods("ab")
+    assert where(rig.place() for _ in range(20)) == {"b": 20}
+
+
 def test_pods_that_start_together_or_join_an_idle_pool_need_no_ramp():
     rig = Rig("ab")
     rig.set_pods("abc")

@@ -8,6 +8,7 @@ import pytest
 
 from extproc.domain.values import Candidate, Pick
 from extproc.routing.steering import SteeringWatch
+from tests.harness.llama import MODEL, LlamaServer
 from tests.harness.pods import Pod, Script, json_reply
 from tests.harness.product import Envoy, Sidecar, Up, chat, pool
 from tests.harness.routing import outcome, text
@@ -135,16 +136,34 @@ def test_one_of_four_pods_answering_500_gets_under_2_percent_of_2000_requests(fl
     assert gateway.metric("extproc_picks_ignored_total") == 0
 
 
-def test_an_ipv6_pod_is_probed_picked_and_named_as_a_fallback(run):
+def test_pods_are_probed_over_ipv6_and_where_tensorrt_llm_keeps_its_metrics(run):
     try:
         pods = [run(Pod(host="::1")) for _ in range(2)]
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
+    pods[0].pages["/metrics"] = json_reply([{"iter": 1}])
+    page = Script([b"trtllm_num_requests_waiting 0\n"], headers={})
+    pods[0].script = lambda received: page if received.path == "/prometheus/metrics" else None
     gateway = run(Up({"pools": [pool(*pods)]}))
     assert gateway.http.post(CHAT, json=chat()).status_code == 200
-    [received] = [each for pod in pods for each in pod.received]
+    [received] = [each for pod in pods for each in pod.received if each.path == CHAT]
     assert set(received.headers["x-gateway-destination-endpoint"].split(",")) == {pod.address for pod in pods}
     wait_for(lambda: gateway.metric("extproc_endpoint_load_known") == 2)
+
+
+def test_a_real_llama_cpp_that_is_queueing_is_full(run):
+    server = run(LlamaServer("--parallel", "1"))
+    gateway = run(Up({"pools": [pool(server)]}))
+    with ThreadPoolExecutor(3) as threads:
+        endless = chat(model=MODEL, stream=True, max_tokens=2000, ignore_eos=True)
+        with gateway.http.stream("POST", CHAT, json=endless):
+            short = chat(model=MODEL, max_tokens=1)
+            replies = [threads.submit(gateway.http.post, CHAT, json=short)]
+            wait_for(lambda: gateway.metric("extproc_endpoint_full"))
+            replies.append(threads.submit(gateway.http.post, CHAT, json=short))
+            wait_for(lambda: gateway.metric("extproc_queued_requests") == 1)
+        assert [reply.result().status_code for reply in replies] == [200, 200]
+    assert gateway.metric("extproc_queue_overflows_total") == 0
 
 
 def test_an_envoy_with_no_endpoint_override_is_noticed(run):

@@ -11,6 +11,7 @@ from extproc.fleet.endpoint import EngineLoad
 
 MAX_SERIES = 256  # of one metric
 MAX_LINE_BYTES = 8192
+MAX_VALUE = 1e12
 
 
 class Engine(Struct, frozen=True):
@@ -19,8 +20,8 @@ class Engine(Struct, frozen=True):
     waiting: str
     running: str
     cache_use: tuple[str, ...] = ()  # the first that is there
-    cache_size: tuple[tuple[str, ...], ...] = ()  # metrics to multiply; the first set that is there
-    cache_info: str = ""  # a metric whose labels hold the factors instead
+    cache_info: tuple[str, ...] = ()  # a metric, and those of its labels whose product is the cache's size
+    cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
 
 
@@ -31,8 +32,7 @@ ENGINES = (
         "vllm:num_requests_waiting",
         "vllm:num_requests_running",
         cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
-        cache_size=(("block_size", "num_gpu_blocks"),),
-        cache_info="vllm:cache_config_info",
+        cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
         adapters="vllm:lora_requests_info",
     ),
     Engine(
@@ -41,6 +41,7 @@ ENGINES = (
         "sglang:num_queue_reqs",
         "sglang:num_running_reqs",
         cache_use=("sglang:token_usage",),
+        cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
     ),
     Engine("llama.cpp", "llamacpp", "llamacpp:requests_deferred", "llamacpp:requests_processing"),
@@ -80,15 +81,14 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
 
 def _cache_tokens(page: bytes, engine: Engine) -> int | None:
     """Added up over the series, of which a data-parallel server has one for each engine."""
-    for factors in engine.cache_size:
-        if engine.cache_info:
-            series = [_labels(labels) for labels, _ in _samples(page, engine.cache_info)]
-            columns = [[_number(labels.get(name, "")) or 0 for labels in series] for name in factors]
-        else:
-            columns = [_values(page, name) for name in factors]
-        if tokens := int(sum(map(math.prod, zip(*columns, strict=False)))):
-            return tokens
-    return None
+    sizes = []
+    if engine.cache_info:
+        name, *factors = engine.cache_info
+        series = [_labels(labels) for labels, _ in _samples(page, name)]
+        sizes = [math.prod(_number(labels.get(factor, "")) or 0 for factor in factors) for labels in series]
+    for names in engine.cache_size:
+        sizes = sizes or list(map(math.prod, zip(*(_values(page, name) for name in names), strict=False)))
+    return int(min(sum(sizes), MAX_VALUE)) or None
 
 
 def _adapters(page: bytes, engine: Engine) -> tuple[frozenset[str], int | None]:
@@ -127,4 +127,4 @@ def _number(text: bytes | str) -> float | None:
         number = float(text)
     except ValueError:
         return None
-    return number if 0 <= number < 1e12 else None
+    return number if 0 <= number < MAX_VALUE else None

@@ -45,6 +45,7 @@ class _ModelList(msgspec.Struct):
 class _Schedule:
     """Of one page of one endpoint."""
 
+    path: str
     last: float = float("-inf")
     failures: int = 0
     task: asyncio.Task[None] | None = None
@@ -99,7 +100,8 @@ class Prober:
     def _on_fleet_change(self) -> None:
         before = self._schedules
         self._schedules = {
-            endpoint: before.pop(endpoint, (_Schedule(), _Schedule())) for endpoint in self._fleet.endpoints
+            endpoint: before.pop(endpoint, (_Schedule("/v1/models"), _Schedule("/metrics")))
+            for endpoint in self._fleet.endpoints
         }
         for schedules in before.values():
             for schedule in schedules:
@@ -130,7 +132,7 @@ class Prober:
 
     async def _probe_models(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         try:
-            cards = msgspec.json.decode(await self._get(endpoint, "/v1/models"), type=_ModelList).data
+            cards = msgspec.json.decode(await self._get(endpoint, schedule.path), type=_ModelList).data
         except (ProbeFailed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             if not schedule.failures:
                 log.warning("cannot list an endpoint's models", endpoint=endpoint.address, error=str(error))
@@ -145,9 +147,13 @@ class Prober:
     async def _probe_load(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         began = time.monotonic()
         try:
-            reading = read_load(await self._get(endpoint, "/metrics"), began)
+            page = await self._get(endpoint, schedule.path)
+            if page.startswith(b"["):  # TensorRT-LLM keeps /metrics for JSON of its own
+                schedule.path = "/prometheus/metrics"
+                page = await self._get(endpoint, schedule.path)
+            reading = read_load(page, began)
             if reading is None:
-                raise ProbeFailed("/metrics has no known engine's metrics")
+                raise ProbeFailed(f"{schedule.path} has no known engine's metrics")
         except ProbeFailed as error:
             if not schedule.failures:
                 log.warning("cannot read an endpoint's load", endpoint=endpoint.address, error=str(error))

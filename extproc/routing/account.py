@@ -58,7 +58,7 @@ class Account:
 
     def waiting(self) -> float:
         """The engine's queue: the last reading, moved by every request placed or finished since."""
-        return max(0, self.requests - self._room)
+        return self.requests - self._room if self.requests > self._room else 0
 
     def open(self, placed: Placed, now: float) -> Claim:
         matched = self.cache.match(placed.prefix.blocks[::-1])

@@ -24,6 +24,7 @@ class _Entry(Struct, frozen=True, gc=False):
 class ResponseHomes:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.share: Callable[[str, Home], None] = lambda response_id, home: None
+        self.has_peers: Callable[[], bool] = lambda: False
         self._clock = clock
         self._entries: dict[str, _Entry] = {}
         self._oldest_first: deque[str] = deque()
@@ -45,6 +46,11 @@ class ResponseHomes:
     def find(self, response_id: str) -> Home | None:
         entry = self._entries.get(response_id)
         return entry.home if entry else None
+
+    def may_be_on_its_way(self, response_id: str, tenant: str) -> bool:
+        """A client can name a response sooner than the replica that saw it made can tell us."""
+        home = self.find(response_id)
+        return (home is None or home.tenant != tenant) and self.has_peers()
 
     def learned_since(self, time: float) -> Iterator[tuple[str, Home]]:
         """The oldest first. It may be read a little at a time."""

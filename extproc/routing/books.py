@@ -20,9 +20,16 @@ KEEP_ABSENT_SECONDS = 60
 log = structlog.get_logger()
 
 
+class _Accounts(dict[str, Account]):
+    """By endpoint key, opened on first use."""
+
+    def __missing__(self, key: str) -> Account:
+        return self.setdefault(key, Account(key))
+
+
 class Books:
     def __init__(self, fleet: Fleet, clock: Callable[[], float]) -> None:
-        self.accounts: dict[str, Account] = {}  # by endpoint key
+        self.accounts = _Accounts()
         self.sharers: Counter[int] = Counter()  # open requests, by block
         self._fleet, self._clock = fleet, clock
         self._failing: set[Account] = set()
@@ -32,17 +39,12 @@ class Books:
         fleet.subscribe(self._on_fleet_change)
         self._on_fleet_change()
 
-    def account(self, key: str) -> Account:
-        if key not in self.accounts:
-            self.accounts[key] = Account(key)
-        return self.accounts[key]
-
     def sharers_of(self, prefix: Prefix) -> list[int]:
         """For each leading block that any open request has, how many do."""
         return list(takewhile(bool, map(self.sharers.get, prefix.blocks)))  # type: ignore[arg-type]
 
     def open(self, placed: Placed) -> Claim:
-        account = self.account(placed.endpoint_key)
+        account = self.accounts[placed.endpoint_key]
         account.turn = self._turns = self._turns + 1
         if placed.prefix.blocks:
             self.sharers.update(placed.prefix.blocks)
@@ -122,9 +124,9 @@ class Books:
         """An endpoint ramps up when it begins to serve in a pool that is already at work."""
         serving = set()
         for pool in self._fleet.pools.values():
-            at_work = any(self.account(key).requests for key in pool if key in self._serving)
+            at_work = any(self.accounts[key].requests for key in pool if key in self._serving)
             for key, endpoint in pool.items():
-                account = self.account(key)
+                account = self.accounts[key]
                 if endpoint.probed and not endpoint.cordoned:
                     serving.add(key)
                     if at_work and key not in self._serving:

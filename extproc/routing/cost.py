@@ -3,6 +3,7 @@
 docs/routing.md explains each term. The weights were chosen on the benchmark's tuning seeds.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from extproc.fleet.endpoint import Endpoint, EngineLoad
@@ -38,24 +39,38 @@ class Quote:
     def matched_tokens(self, account: Account) -> int:
         return self._prefix.tokens_in(account.cache.match(self._tail_first))
 
-    def terms(self, endpoint: Endpoint, account: Account) -> tuple[float, ...]:
-        """In the order of TERMS."""
-        demand, discounts = self._demand, self._discount_up_to
-        matched = account.cache.match(self._tail_first)
-        uncached: float = demand.prompt_tokens - self._prefix.tokens_in(matched)
-        if matched < len(discounts):
-            uncached -= discounts[-1] - discounts[matched]
-        requests = account.requests + account.foreign_requests
-        terms = (
-            account.pending_tokens(self._now),
-            uncached,
-            uncached * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
-            PER_HELD_TOKEN * account.held_tokens,
-            PER_REQUEST * requests,
-            PER_WAITING_REQUEST * account.waiting(),
-            _adapter_cost(demand.model, account, endpoint.fresh_load(self._now)) if demand.is_adapter else 0,
-        )
-        return (*terms, (account.health.slowness - 1) * sum(terms))
+    def terms(self, endpoints: Sequence[Endpoint], accounts: Sequence[Account]) -> list[tuple[float, ...]]:
+        """For each endpoint, in the order of TERMS. This loop is most of what a pick costs."""
+        demand, now, blocks = self._demand, self._now, self._prefix.blocks
+        rows: list[tuple[float, ...]] = []
+        uncached = self._uncached(0)
+        last_hit, first_miss = None, blocks[0] if blocks else None
+        for endpoint, account in zip(endpoints, accounts, strict=True):
+            # Most endpoints hold just as much of the prompt as the one before, and two look-ups show that.
+            cached = account.cache.blocks
+            if first_miss in cached or not (last_hit is None or last_hit in cached):
+                matched = account.cache.match(self._tail_first)
+                uncached = self._uncached(matched)
+                last_hit = blocks[matched - 1] if matched else None
+                first_miss = blocks[matched] if matched < len(blocks) else None
+            requests = account.requests + account.foreign_requests
+            row = (
+                account.pending_tokens(now),
+                uncached,
+                uncached * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
+                PER_HELD_TOKEN * account.held_tokens,
+                PER_REQUEST * requests,
+                PER_WAITING_REQUEST * account.waiting(),
+                _adapter_cost(demand.model, account, endpoint.fresh_load(now)) if demand.is_adapter else 0,
+            )
+            slowness = account.health.slowness
+            rows.append((*row, (slowness - 1) * sum(row)) if slowness > 1 else row)
+        return rows
+
+    def _uncached(self, matched: int) -> float:
+        discounts = self._discount_up_to
+        discount = discounts[-1] - discounts[matched] if matched < len(discounts) else 0
+        return self._demand.prompt_tokens - self._prefix.tokens_in(matched) - discount
 
 
 def _adapter_cost(adapter: str, account: Account, load: EngineLoad | None) -> int:

@@ -1,8 +1,10 @@
 """Picks an endpoint for a request, from memory alone, and counts the request in the same step."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
+from itertools import count, islice
 
 from msgspec import Struct
 
@@ -54,29 +56,30 @@ class Router:
         reason: str = settings.policy
         if demand.home is not None and demand.home in candidates:
             candidates, reason = [demand.home], "stored response"
-        accounts = [self.books.account(endpoint.key) for endpoint in candidates]
+        accounts = [self.books.accounts[endpoint.key] for endpoint in candidates]
         quote = Quote(demand, self.books.sharers_of(demand.prefix()), now)
         names: Sequence[str]
         if settings.policy == "cache-aware":
-            names, terms = TERMS, list(map(quote.terms, candidates, accounts))
+            names, terms = TERMS, quote.terms(candidates, accounts)
         elif settings.policy == "least-requests":
             names, terms = ("requests",), [(account.requests,) for account in accounts]
         else:
             names, terms = ("turn",), [(account.turn,) for account in accounts]
 
         ranks = self._ranks(demand, candidates, accounts, now)
-        order = sorted((rank, sum(terms[at]), random.random(), at) for at, rank in enumerate(ranks))
+        order = sorted(zip(ranks, map(sum, terms), iter(random.random, None), count()))
         shown = tuple(
             Candidate(
                 candidates[at].address,
                 cost,
                 quote.matched_tokens(accounts[at]),
-                {name: term for name, term in zip(names, terms[at], strict=True) if term},
+                {name: term for name, term in zip(names, terms[at], strict=False) if term},
             )
             for _, cost, _, at in order[:CANDIDATES_SHOWN]
         )
-        best, *rest = [candidates[at] for rank, _, _, at in order if rank < _EJECTED or rank == order[0][0]]
-        fallbacks = [other.address for other in rest if other.pool == best.pool][: settings.fallbacks]
+        best = candidates[order[0][-1]]
+        rest = (candidates[at] for rank, _, _, at in order[1:] if rank < _EJECTED or rank == order[0][0])
+        fallbacks = islice((other.address for other in rest if other.pool == best.pool), settings.fallbacks)
         matched = shown[0].matched_tokens
         pick = Pick(
             best.pool,
@@ -98,7 +101,7 @@ class Router:
         """Ejected endpoints do not count, unless they are all there is."""
         now, ejected_has_room, all_ejected = self.clock(), False, True
         for endpoint in candidates:
-            account = self.books.account(endpoint.key)
+            account = self.books.accounts[endpoint.key]
             has_room = not self._is_full(endpoint, account, now)
             if now < account.health.ejected_until:
                 ejected_has_room |= has_room
@@ -110,12 +113,12 @@ class Router:
 
     def observe(self, endpoint: Endpoint) -> None:
         """`endpoint.load` has been set."""
-        self.books.account(endpoint.key).observe(endpoint.load)
+        self.books.accounts[endpoint.key].observe(endpoint.load)
         self.leases.on_room()
 
     def is_busy(self, endpoint: Endpoint) -> bool:
         """Whether its load is worth reading often."""
-        account = self.books.account(endpoint.key)
+        account = self.books.accounts[endpoint.key]
         return bool(account.requests or account.waiting() or self.clock() - account.last_placed_at < 1)
 
     def inflight(self) -> dict[Endpoint, int]:
@@ -123,7 +126,7 @@ class Router:
         return dict.fromkeys(self._fleet.endpoints, 0) | self.leases.counts
 
     def status(self, endpoint: Endpoint) -> EndpointStatus:
-        account, now = self.books.account(endpoint.key), self.clock()
+        account, now = self.books.accounts[endpoint.key], self.clock()
         return EndpointStatus(
             requests=account.requests,
             batch_requests=account.batch_requests,
@@ -150,7 +153,8 @@ class Router:
             elif health.streak and health.is_resting(demand.tenant, account.last_placed_at, now):
                 rank = _RESTING
             elif now < health.ramp_until:
-                busiest = busiest or max(other.requests for other in accounts)
+                if busiest is None:
+                    busiest = _busiest_with_room(accounts, now)
                 rank = _PAST_ITS_RAMP if account.requests > health.share(now) * busiest else _OPEN
             ranks.append(rank)
         return ranks
@@ -174,3 +178,9 @@ class Router:
             batch=demand.batch,
         )
         return Lease(self.leases, endpoint, pick, placed)
+
+
+def _busiest_with_room(accounts: Sequence[Account], now: float) -> float:
+    """What a ramping endpoint's share is a share of. It is not held back while the others are queueing."""
+    settled = (account for account in accounts if account.health.ramp_until <= now and not account.waiting())
+    return max((account.requests for account in settled), default=math.inf)

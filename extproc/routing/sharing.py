@@ -65,6 +65,7 @@ class Sharing:
         self._snapshot: Iterator[list[Event]] | None = None
         self._snapshot_at = -math.inf
         self._started_at = self._eldest_asked = self._clock()
+        router.responses.has_peers = lambda: any(peer.is_alive for peer in self._peers.values())
         router.leases.share, router.responses.share = self._tell, self._tell_home
         prober.is_ours, prober.share_load, prober.share_models = (
             self._is_ours,
@@ -161,7 +162,7 @@ class Sharing:
                 self._drop_claims(peer, claims.keys() - event.open_ids)
                 peer.is_catching_up = self._clock() - event.seconds <= peer.missing_since
             case news.Cached():
-                account = books.account(event.endpoint_key)
+                account = books.accounts[event.endpoint_key]
                 account.cache.add_as_oldest(event.blocks)
                 account.cache_tokens = event.cache_tokens
                 books.trim(account)
