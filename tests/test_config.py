@@ -62,7 +62,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         (FILE.replace("ports: [8000]", "endpoints: []"), r"line 2: pools\[0\]: set exactly one"),
         (FILE + "tenantHeader: x-team", "not both"),
         (FILE + "pools: []", "line 13: .*`pools` appears twice"),
-        (FILE.replace("    ports", "\tports"), "line 4"),
+        (FILE.replace("    ports", "\tports"), "line 4: .*a tab"),
         ("pools: [{name: a, endpoints: [vllm]}]", "`vllm` is not HOST:PORT"),
         ("pools: [{name: a, endpoints: ['https://vllm:1']}]", "only plain http"),
         ("pools: [{name: a, endpoints: []}, {name: a, endpoints: []}]", "pool `a` appears 2 times"),

@@ -18,7 +18,7 @@ from bench.overhead.subjects import ALIAS, Subject
 
 Figures = dict[str, float]
 
-STREAMS, CHUNKS, CHUNK_GAP_MS = 40, 150, 20
+STREAMS, CHUNKS, CHUNK_GAP_MS = 80, 150, 20
 SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 1500, 150, 4
 LARGE_PROMPT_BYTES = 400_000  # about 100,000 tokens
 OPEN_STREAMS = 5000

@@ -74,5 +74,7 @@ class LiveConfig:
             return
         if waiting := [key for key in RESTART_KEYS if getattr(config, key) != getattr(self.current, key)]:
             log.warning("some changed settings take effect only after a restart", settings=waiting)
+        if self.current.identifies_tenants and not config.identifies_tenants:
+            log.warning("the last key or the tenant header is gone: everyone is now the tenant `default`")
         self.replace(config)
         log.info("config reloaded")

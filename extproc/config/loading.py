@@ -15,6 +15,7 @@ MAX_VALUES = 500_000
 MAX_DEPTH = 20
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STRAYS = {b"\t": "a tab", "\N{NO-BREAK SPACE}".encode(): "a no-break space", b"```": "a Markdown fence"}
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -45,9 +46,7 @@ def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source
         _check_depth(text)
         document = _read_document(text, lines)
     except yaml.MarkedYAMLError as error:
-        # Not str(error): that quotes the line, which may hold a secret.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: {error.context or 'invalid YAML'}: {error.problem}") from None
+        raise ConfigError(source + _explain(error, text)) from None
     except yaml.YAMLError:
         raise ConfigError(f"{source}: the file is not text in UTF-8, or in UTF-16 with a BOM") from None
     try:
@@ -62,6 +61,16 @@ def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source
         if not overridden and place and place in lines:
             where += f", line {lines[place]}"
         raise ConfigError(": ".join(filter(None, (where, place.lstrip("."), cause)))) from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: bytes) -> str:
+    """Unlike str(error), this never quotes the line, which may hold a secret."""
+    number = error.problem_mark.line if error.problem_mark else 0
+    near = b"\n".join(text.split(b"\n")[max(0, number - 1) : number + 1])
+    hints = "".join(
+        f"; there is {name} on or before this line" for mark, name in _STRAYS.items() if mark in near
+    )
+    return f", line {number + 1}: {error.context or 'invalid YAML'}: {error.problem}{hints}"
 
 
 def _problem(message: str, mark: Any) -> yaml.MarkedYAMLError:
