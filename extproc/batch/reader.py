@@ -123,7 +123,8 @@ class InputReader:
         except UnicodeDecodeError as error:
             raise BadInput("invalid_encoding", f"Byte {error.start + 1} of the line is not UTF-8.") from None
         except InvalidJson as error:
-            raise BadInput("invalid_json", f"The line cannot be read as a JSON object: {error}.") from None
+            cause = "lines must end in LF or CRLF, not in CR alone" if b"}\r{" in text else error
+            raise BadInput("invalid_json", f"The line cannot be read as a JSON object: {cause}.") from None
 
     def _check_target(self, method: object, url: object) -> None:
         if method is None or url is None:

@@ -15,7 +15,7 @@ from extproc.domain.batches import BatchStore, FileStore
 from extproc.domain.storage import StoreUnavailable
 from extproc.exchange.gateway import Gateway
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 MAX_JOBS = 32
 MAX_JOBS_OF_A_TENANT = 4
 # On top of those, for batches that only need closing.
@@ -41,7 +41,8 @@ class Runner:
                 for job in self.jobs:
                     job.leave(at_once=False)
             with suppress(StoreUnavailable):
-                await self._renew()
+                if self.jobs:
+                    await self._renew()
                 if not is_draining() and len(self.jobs) < MAX_JOBS + MAX_STOPPING_JOBS:
                     await self._claim()
             with suppress(TimeoutError):

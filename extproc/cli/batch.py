@@ -1,10 +1,11 @@
 """`extproc batch run`."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.5
 OUTAGE_SECONDS = 600
+CAUSES_SHOWN = 5
 _ENDED = ("completed", "failed", "expired", "cancelled")
 
 app = typer.Typer(help="Run batches on a gateway.", no_args_is_help=True)
@@ -58,12 +60,22 @@ def run(
     for key, path in targets.items():
         if batch[key]:
             typer.echo(f"saved {path}")
-    for error in (batch["errors"] or {}).get("data", [])[:10]:
-        typer.echo(
-            f"line {error['line']}: {error['message']}" if error["line"] else error["message"], err=True
-        )
+    causes = [(error["line"], error["message"]) for error in (batch["errors"] or {}).get("data", [])]
+    if batch["error_file_id"]:
+        with targets["error_file_id"].open("rb") as lines:
+            causes += [_cause(json.loads(line)) for line in islice(lines, CAUSES_SHOWN)]
+    for number, message in causes[:CAUSES_SHOWN]:
+        typer.echo(f"line {number}: {message}" if number else message, err=True)
     if batch["status"] != "completed" or counts["completed"] < counts["total"]:
         raise typer.Exit(1)
+
+
+def _cause(result: Json) -> tuple[int, str]:
+    reply = result["response"]
+    message = (
+        f"{reply['status_code']} {json.dumps(reply['body']):.200}" if reply else result["error"]["message"]
+    )
+    return result["line"], message
 
 
 class _Client:

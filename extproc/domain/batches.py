@@ -126,10 +126,12 @@ class BatchStore(Protocol):
     async def cancel(self, batch_id: str) -> Batch: ...
 
     async def renew(self, owner: str, batch_ids: Collection[str]) -> list[Batch]:
-        """Gives those that are still the owner's. Also stops every batch that has expired."""
+        """Gives those that are still the owner's."""
 
     async def claim(self, owner: str, held: Collection[str], busy: Collection[str] | None) -> Batch | None:
-        """Leases a batch. `busy` names tenants with no room to run another; None is all of them."""
+        """Stops the batches that have expired, then leases one. Of the `busy` tenants (None is all of them),
+        it takes only a batch that is stopping.
+        """
 
     async def release(self, owner: str, batch_id: str) -> None: ...
 

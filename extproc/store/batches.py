@@ -31,6 +31,14 @@ MAX_UNFINISHED = 1000  # of one tenant
 
 _COLUMNS = rows.columns_of(batches, Batch)
 _TOKENS = ("input_tokens", "cached_input_tokens", "output_tokens", "reasoning_tokens")
+_OVERDUE = select(batches.c.id).where(
+    batches.c.status.in_(RUNNABLE), batches.c.expires_at <= bindparam("now")
+)
+_EXPIRE = (
+    update(batches)
+    .where(batches.c.id.in_(_OVERDUE.with_for_update(skip_locked=True)))
+    .values(status="finalizing", finalizing_at=bindparam("now"), expired_at=bindparam("now"))
+)
 
 
 class SqlBatches(Tables):
@@ -71,10 +79,6 @@ class SqlBatches(Tables):
 
     @writes
     def renew(self, db: Connection, owner: str, batch_ids: Collection[str]) -> list[Batch]:
-        is_overdue = batches.c.status.in_(RUNNABLE) & (batches.c.expires_at <= rows.now())
-        overdue = select(batches.c.id).where(is_overdue).with_for_update(skip_locked=True)
-        expire = update(batches).values(**_becoming("finalizing"), expired_at=rows.now())
-        db.execute(expire.where(batches.c.id.in_(overdue)))
         extend = update(batches).where(batches.c.owner == owner, batches.c.id.in_(batch_ids))
         extend = extend.values(leased_until=rows.now() + LEASE_SECONDS)
         return [rows.shaped(Batch, row) for row in db.execute(extend.returning(*_COLUMNS))]
@@ -83,6 +87,7 @@ class SqlBatches(Tables):
     def claim(
         self, db: Connection, owner: str, held: Collection[str], busy: Collection[str] | None
     ) -> Batch | None:
+        db.execute(_EXPIRE, {"now": rows.now()})
         has_room = false() if busy is None else batches.c.tenant.not_in(busy)
         free = (rows.is_unfinished, ~batches.c.deferred, batches.c.leased_until < rows.now())
         query = select(*_COLUMNS).where(

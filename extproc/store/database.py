@@ -1,7 +1,9 @@
 """Runs transactions on threads, each under a deadline, and knows whether the database answers."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
@@ -16,7 +18,7 @@ from extproc.store.drivers import Driver
 from extproc.store.migrations import migrate
 
 READERS = 3
-CHECK_EVERY_SECONDS = 0.5
+CHECK_EVERY_SECONDS = 1
 CHECK_SECONDS = 5
 TRANSACTION_SECONDS = 60
 # A replica that freezes in a transaction must not keep its locks.
@@ -40,6 +42,7 @@ class Database:
         self.errors = 0
         self.problem = ""
         self._driver = driver
+        self._wrote_at = -math.inf
         self._readers = ThreadPoolExecutor(READERS, "sql-read")
         self._writers = ThreadPoolExecutor(driver.writers, "sql-write")
         # On SQLite, a check from another thread would compete with our own writes for the lock.
@@ -64,7 +67,9 @@ class Database:
 
     async def write(self, work: Callable[[Connection], T], seconds: float | None = TRANSACTION_SECONDS) -> T:
         self.require_up()
-        return await self._run(self._writers, self._driver.begin_write, work, seconds)
+        result = await self._run(self._writers, self._driver.begin_write, work, seconds)
+        self._wrote_at = time.monotonic()
+        return result
 
     def require_up(self) -> None:
         if not self.is_up:
@@ -78,6 +83,8 @@ class Database:
             if not self.is_up:
                 await self._run(self._checker, begin, migrate, TRANSACTION_SECONDS)
         except StoreUnavailable as error:
+            if time.monotonic() - self._wrote_at < CHECK_EVERY_SECONDS:
+                return  # busy, not down: the check waited behind writes that got through
             self.is_up, self.problem = False, str(error)
             for call in self._calls:
                 self._abandon(call)

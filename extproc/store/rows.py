@@ -48,6 +48,9 @@ def read_page(
 
 def read_lines(db: Connection, batch_id: str, state: str, order: str, after: int | bytes) -> list[Line]:
     """The next lines in the order of a column: at least one, and no more than are worth holding at once."""
+    # Until its statistics catch up with a new batch, PostgreSQL would sort all of the lines for each few.
+    if db.dialect.name == "postgresql":
+        db.exec_driver_sql("SET LOCAL enable_sort = off")
     key, its = batch_lines.c[order], (batch_lines.c.batch_id == batch_id, batch_lines.c.state == state)
     sizes = select(batch_lines.c.size).where(*its, key > after).order_by(key).limit(LINES_PER_READ)
     fitting = sum(total <= BYTES_PER_READ for total in accumulate(db.scalars(sizes)))

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -19,8 +20,8 @@ from extproc.web.listing import Json, list_reply
 
 PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data")
 MAX_FILE_BYTES = 512 * MIB
-MAX_UPLOADS_OF_A_TENANT = 32
-MAX_UPLOADS = 128
+MAX_TRANSFERS_OF_A_TENANT = 32
+MAX_TRANSFERS = 128
 MAX_FORM_FIELDS = 16
 MAX_FIELD_BYTES = 1024
 CHUNK_BYTES = 256 * 1024
@@ -30,7 +31,7 @@ CHUNK_SECONDS = 120
 class FilesApi:
     def __init__(self, config: LiveConfig, store: FileStore) -> None:
         self._config, self._store = config, store
-        self._uploading: list[str] = []  # tenants
+        self._transfers: list[str] = []  # tenants
 
     def routes(self, prefix: str) -> list[web.RouteDef]:
         return [
@@ -44,19 +45,15 @@ class FilesApi:
     async def upload(self, request: web.Request) -> web.Response:
         tenant = caller_of(request, self._config).tenant
         _check_size((request.content_length or 0) - MIB)  # the form adds a little
-        if len(self._uploading) >= MAX_UPLOADS or self._uploading.count(tenant) >= MAX_UPLOADS_OF_A_TENANT:
-            raise Refusal(429, "too_many_uploads", "Too many uploads are under way.", {"retry-after": "2"})
         draft = File(id=new_id("file-"), tenant=tenant, created_at=int(time.time()))
-        self._uploading.append(tenant)
-        try:
-            file = await self._receive(request, draft)
-            await self._store.publish(file)
-        except BaseException:
-            with suppress(StoreUnavailable):
-                await self._store.discard(draft)
-            raise
-        finally:
-            self._uploading.remove(tenant)
+        with self._transfer(tenant):
+            try:
+                file = await self._receive(request, draft)
+                await self._store.publish(file)
+            except BaseException:
+                with suppress(StoreUnavailable):
+                    await self._store.discard(draft)
+                raise
         return web.json_response(_described(file))
 
     async def index(self, request: web.Request) -> web.Response:
@@ -74,6 +71,32 @@ class FilesApi:
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         file = await self._named_in(request)
+        with self._transfer(file.tenant):
+            return await self._send(request, file)
+
+    async def delete(self, request: web.Request) -> web.Response:
+        file = await self._named_in(request)
+        await self._store.discard(file)
+        return web.json_response({"id": file.id, "object": "file", "deleted": True})
+
+    async def _named_in(self, request: web.Request) -> File:
+        return await find_file(self._store, caller_of(request, self._config).tenant, request.match_info["id"])
+
+    @contextmanager
+    def _transfer(self, tenant: str) -> Iterator[None]:
+        if (
+            len(self._transfers) >= MAX_TRANSFERS
+            or self._transfers.count(tenant) >= MAX_TRANSFERS_OF_A_TENANT
+        ):
+            message = "Too many uploads and downloads are under way."
+            raise Refusal(429, "too_many_transfers", message, {"retry-after": "2"})
+        self._transfers.append(tenant)
+        try:
+            yield
+        finally:
+            self._transfers.remove(tenant)
+
+    async def _send(self, request: web.Request, file: File) -> web.StreamResponse:
         piece, cursor = await self._store.read(file, 0)
         headers = {"content-type": "application/octet-stream", "x-content-type-options": "nosniff"}
         response, sent = web.StreamResponse(headers=headers | {"content-length": str(file.size)}), 0
@@ -87,14 +110,6 @@ class FilesApi:
         if sent < file.size and request.transport:
             request.transport.abort()  # so that no client takes a part for the whole
         return response
-
-    async def delete(self, request: web.Request) -> web.Response:
-        file = await self._named_in(request)
-        await self._store.discard(file)
-        return web.json_response({"id": file.id, "object": "file", "deleted": True})
-
-    async def _named_in(self, request: web.Request) -> File:
-        return await find_file(self._store, caller_of(request, self._config).tenant, request.match_info["id"])
 
     async def _receive(self, request: web.Request, file: File) -> File:
         form: dict[str, str] = {}

@@ -351,6 +351,7 @@ def test_command_runs_a_file_and_saves_both_results(gateway, pod, tmp_path):
     assert "API key" in run().output
     result = run("--api-key", "main")
     assert result.exit_code == 1 and "1 of 2 lines succeeded" in result.output
+    assert "line 1: The line cannot be read as a JSON object" in result.output
     assert json.loads((tmp_path / "work.output.jsonl").read_text())["custom_id"] == "a"
     assert json.loads((tmp_path / "work.errors.jsonl").read_text())["line"] == 1
     assert "work.output.jsonl exists" in run("--api-key", "main").output

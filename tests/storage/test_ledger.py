@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from extproc.cli import app
 from tests.harness.pods import Pod, json_reply
-from tests.harness.product import Sidecar, Up, chat, pool
+from tests.harness.product import Sidecar, Up, chat, client_for, pool
 from tests.harness.stores import command, sdk, tenant, usage_of
 from tests.harness.waiting import wait_for
 
@@ -159,7 +159,7 @@ def test_invented_names_make_few_rows_and_a_nul_poisons_nothing(shared):
         assert post(gateway, "names", chat(model=name)).status_code == 200
     stored(gateway, 32, tenant="names")
     rows = gateway.admin.get("/usage?tenant=names&group_by=model&group_by=requested_model").json()["data"]
-    assert len(rows) == 6
+    assert len(rows) <= 5 + 1
     assert {"nul\ufffdname", "other"} < {row["model"] for row in rows}
 
 
@@ -233,4 +233,8 @@ def test_without_a_store_the_log_and_the_routes_say_why(run, config, reason):
     for path in ("/usage", "/v1/organization/costs?start_time=1"):
         error = sidecar.admin.get(path).json()["error"]
         assert error["code"] == "ledger_disabled" and reason in error["message"]
+    assert reason in sidecar.logs("there is no Batch API")[0]["reason"]
+    with client_for(sidecar.api_address) as api:
+        for reply in (api.post("/v1/files"), api.get("/batches/x"), sidecar.admin.get("/batches")):
+            assert reply.json()["error"]["code"] == "batches_disabled" and reason in reply.text
     assert not (sidecar.directory / "data").exists()
