@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import shutil
 
 import msgspec
 import pytest
@@ -13,7 +12,7 @@ from extproc.config import parse_config
 from extproc.config.live import RESTART_KEYS
 from extproc.config.schema import Config
 from extproc.local import bootstrap
-from tests.harness.kubernetes import CHART, CommandFailed, documents, render, run_program
+from tests.harness.kubernetes import CHART, CommandFailed, documents, render
 from tests.harness.product import processor_of
 from tests.harness.programs import ROOT
 
@@ -326,32 +325,21 @@ def test_a_picker_has_tls_no_fallbacks_and_no_routes():
     )
 
 
-def test_monitoring_objects_ship_the_files_as_they_are(tmp_path):
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    rules = {
-        "groups": [{"name": "g", "rules": [{"alert": "A", "annotations": {"text": "{{ $labels.pool }}"}}]}]
-    }
-    (chart / "files").mkdir(exist_ok=True)
-    (chart / "files/alerts.yaml").write_text(yaml.safe_dump(rules))
-    (chart / "files/dashboard.json").write_text('{\n  "legendFormat": "{{model}}"\n}\n')
+def test_monitoring_objects_ship_the_files_and_select_the_sidecar():
     switches = dict.fromkeys(("serviceMonitor", "envoyPodMonitor", "prometheusRule", "dashboard"), True)
-    values = {
-        "gateway": {"name": "eg"},
-        "pools": [LLAMA],
-        "monitoring": switches | {"labels": {"release": "p"}},
-    }
-    objects = documents(
-        run_program("helm", "template", "llm", chart, "-f", "-", stdin=yaml.safe_dump(values))
+    chart = Chart(
+        monitoring=switches | {"labels": {"release": "p"}, "runbookUrl": "https://wiki.example.com/llm"}
     )
-    found = {(each["kind"], each["metadata"]["name"].removeprefix("llm-extproc")): each for each in objects}
-
-    assert found["PrometheusRule", ""]["spec"] == rules
-    assert found["PodMonitor", "-envoy"]["metadata"]["labels"]["release"] == "p"
-    dashboard = found["ConfigMap", "-dashboard"]
+    rules = (CHART / "files/alerts.yaml").read_text()
+    assert "docs/runbook.md#" in rules
+    linked = rules.replace("docs/runbook.md#", "https://wiki.example.com/llm#")
+    assert chart.spec("PrometheusRule") == yaml.safe_load(linked)
+    assert chart.one("PodMonitor", "llm-extproc-envoy")["metadata"]["labels"]["release"] == "p"
+    dashboard = chart.one("ConfigMap", "llm-extproc-dashboard")
     assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
-    assert json.loads(dashboard["data"]["llm-extproc.json"]) == {"legendFormat": "{{model}}"}
-    selector = found["ServiceMonitor", ""]["spec"]["selector"]["matchLabels"].items()
-    services = (each for each in objects if each["kind"] == "Service")
-    assert [
-        each["metadata"]["name"] for each in services if selector <= each["metadata"]["labels"].items()
-    ] == ["llm-extproc"]
+    shipped = json.loads(dashboard["data"]["llm-extproc.json"])
+    assert shipped == json.loads((CHART / "files/dashboard.json").read_text())
+    selector = chart.spec("ServiceMonitor")["selector"]["matchLabels"].items()
+    selected = [each for each in chart.all("Service") if selector <= each["metadata"]["labels"].items()]
+    assert selected == [chart.one("Service")]
+    assert "prometheus.io/scrape" not in chart.pod["metadata"]["annotations"]

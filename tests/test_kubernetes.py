@@ -437,6 +437,19 @@ def test_the_gateways_own_processors_are_kept_and_conflicts_are_named(cluster, n
         install(cluster, namespace, **values)
 
 
+def test_someone_with_no_rights_in_the_gateways_namespace_can_install(cluster, namespace):
+    cluster.kubectl("create", "serviceaccount", "team", "-n", namespace)
+    rights = ("--clusterrole=cluster-admin", f"--serviceaccount={namespace}:team")
+    cluster.kubectl("create", "rolebinding", "team", *rights, "-n", namespace)
+    as_team = ("-n", namespace, "--kubeconfig", cluster.kubeconfig_for("team", namespace))
+    values = {
+        "gateway": {"name": "eg", "namespace": "default", "inspect": False},
+        "pools": [{"name": "llama", "selector": "app=llama"}],
+        "clientTrafficPolicy": {"enabled": False},
+    }
+    assert "earlyRequestHeaders" in cluster.helm("install", "llm", CHART, *as_team, values=values)
+
+
 def test_the_api_server_accepts_the_example_every_mode_and_many_pools(cluster):
     cluster.apply(*documents((ROOT / "deploy/examples/existing-route.yaml").read_text()), dry_run=True)
     pools = [{"name": f"pool-{number}", "selector": f"pool={number}"} for number in range(20)]

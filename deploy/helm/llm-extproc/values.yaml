@@ -5,6 +5,7 @@ gateway:
   namespace: ""     # the release's, if empty
   sectionName: ""   # one listener; all of them, if empty
   hostnames: []
+  inspect: true     # read the policies already there, to fit in with them; needs the right to list them
   # Where Envoy's pods run, and their labels. Only they may reach the sidecar's gRPC and API ports.
   envoyNamespace: envoy-gateway-system
   envoyPodLabels: {}  # those that Envoy Gateway gives this Gateway's pods, if empty
@@ -102,6 +103,7 @@ monitoring:
   serviceMonitor: false
   envoyPodMonitor: false   # Envoy's ext_proc statistics, which show requests that bypass the sidecar
   prometheusRule: false
+  runbookUrl: docs/runbook.md  # where the alerts link to: your copy of that page
   dashboard: false         # a ConfigMap for Grafana's dashboard loader
   interval: 15s
   labels: {}               # for the Prometheus Operator's objects, such as `release: prometheus`

@@ -111,7 +111,11 @@ of the target. There are none where Helm has no cluster to ask, as in `helm temp
 {{- define "extproc.otherPolicies" -}}
 {{- $ := first . }}{{ $namespace := index . 2 }}{{ $target := last . }}{{ $found := list -}}
 {{- $own := include "extproc.nameIn" (list $ $namespace) -}}
-{{- range $policy := (lookup "gateway.envoyproxy.io/v1alpha1" (index . 1) $namespace "").items -}}
+{{- $api := "gateway.envoyproxy.io/v1alpha1" }}{{ $policies := list -}}
+{{- if and $.Values.gateway.inspect ($.Capabilities.APIVersions.Has (printf "%s/%s" $api (index . 1))) -}}
+  {{- $policies = (lookup $api (index . 1) $namespace "").items -}}
+{{- end -}}
+{{- range $policy := $policies -}}
   {{- $applies := false -}}
   {{- range append ($policy.spec.targetRefs | default list) $policy.spec.targetRef | compact -}}
     {{- $overlaps := or (not .sectionName) (not $target.sectionName) (eq (toString .sectionName) (toString $target.sectionName)) -}}

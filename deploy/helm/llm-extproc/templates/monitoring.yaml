@@ -38,7 +38,7 @@ kind: PrometheusRule
 {{ include "extproc.ownMetadata" . }}
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | required "The chart has no files/alerts.yaml." | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "docs/runbook.md#" (print $monitoring.runbookUrl "#") | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---
@@ -48,5 +48,5 @@ kind: ConfigMap
     grafana_dashboard: "1"
 data:
   llm-extproc.json: |
-    {{- .Files.Get "files/dashboard.json" | required "The chart has no files/dashboard.json." | nindent 4 }}
+    {{- .Files.Get "files/dashboard.json" | nindent 4 }}
 {{- end }}
