@@ -64,6 +64,10 @@ class KubernetesApi:
         async with self._open(path, query, REQUEST_SECONDS) as reply:
             return await reply.read()
 
+    async def post(self, path: str, body: object) -> bytes:
+        async with self._open(path, {}, REQUEST_SECONDS, body) as reply:
+            return await reply.read()
+
     @asynccontextmanager
     async def lines(
         self, path: str, seconds: float, **query: str | int
@@ -74,12 +78,14 @@ class KubernetesApi:
 
     @asynccontextmanager
     async def _open(
-        self, path: str, query: dict[str, str | int], seconds: float
+        self, path: str, query: dict[str, str | int], seconds: float, body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         access = self._access
         with _explained(access.server):
-            async with self._session.get(
+            async with self._session.request(
+                "GET" if body is None else "POST",
                 access.server + path,
+                json=body,
                 params={name: value for name, value in query.items() if value != ""},
                 headers={"authorization": access.authorization} if access.authorization else None,
                 ssl=access.tls,
@@ -87,7 +93,7 @@ class KubernetesApi:
                 proxy=access.proxy,
                 timeout=aiohttp.ClientTimeout(seconds, connect=CONNECT_SECONDS),
             ) as reply:
-                if reply.status != 200:
+                if reply.status not in (200, 201):
                     raise Status(reply.status, _message_in(await reply.content.read(65536))).as_error()
                 yield reply
 
