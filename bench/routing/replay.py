@@ -74,7 +74,7 @@ ROUTERS: dict[str, Callable[[Sequence[str]], AbstractContextManager[str]]] = {
 def print_table(workload: Workload, routers: Sequence[str], speed: float, has_targets: bool) -> bool:
     """Says whether every target was met."""
     print(f"\n{len(workload.calls)} requests in real time, {speed:g} times faster. The pods are modelled.\n")
-    print("| Router | Mean first token (s) | Mean end to end (s) | Cache hits | Load average |")
+    print("| Router | Mean first token (s) | Mean end to end (s) | Cache hits | Timer lag (s) |")
     print("|---|---|---|---|---|")
     results = {}
     for name in routers:
@@ -82,9 +82,10 @@ def print_table(workload: Workload, routers: Sequence[str], speed: float, has_ta
             modelled_pods(len(workload.pods), workload.pods[0].cache_tokens, speed) as pods,
             ROUTERS[name](pods) as address,
         ):
-            result = results[name] = uvloop.run(_replay(workload.calls, address, speed))
+            result, lag = uvloop.run(_replay(workload.calls, address, speed))
+        results[name] = result
         cells = f"{result.first_token:.3f} | {result.end_to_end:.1f} | {result.cache_hits:.1%}"
-        print(f"| {name} | {cells} | {os.getloadavg()[0]:.1f} |", flush=True)
+        print(f"| {name} | {cells} | {lag:.3f} |", flush=True)
 
     all_met, one = True, results.get("one-replica") if has_targets else None
     if one and "sglang-router" in results:
@@ -100,8 +101,9 @@ def print_table(workload: Workload, routers: Sequence[str], speed: float, has_ta
     return all_met
 
 
-async def _replay(calls: Sequence[Call], address: str, speed: float) -> Result:
-    began, tasks = time.monotonic(), []
+async def _replay(calls: Sequence[Call], address: str, speed: float) -> tuple[Result, float]:
+    """Also gives how late the requests left, on average. A busy machine adds that several times to each."""
+    began, tasks, lag = time.monotonic(), [], 0.0
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with (
         aiohttp.ClientSession(f"http://{address}", connector=connector, timeout=timeout) as http,
@@ -109,10 +111,11 @@ async def _replay(calls: Sequence[Call], address: str, speed: float) -> Result:
     ):
         for call in calls:
             await asyncio.sleep(began + call.at / speed - time.monotonic())
+            lag += max(0, (time.monotonic() - began) * speed - call.at) / len(calls)
             tasks.append(group.create_task(_send(http, call)))
     first_tokens, durations, cached = zip(*(task.result() for task in tasks), strict=True)
     hits = sum(cached) / sum(call.prompt_tokens for call in calls)
-    return Result(statistics.fmean(first_tokens) * speed, statistics.fmean(durations) * speed, hits)
+    return Result(statistics.fmean(first_tokens) * speed, statistics.fmean(durations) * speed, hits), lag
 
 
 async def _send(http: aiohttp.ClientSession, call: Call) -> tuple[float, float, int]:
