@@ -18,7 +18,7 @@ def main() -> int:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4])
     parser.add_argument("--chart", type=Path, default=Path("bench/results/routing.png"))
     parser.add_argument("--routers", nargs="+", choices=replay.ROUTERS, default=list(replay.ROUTERS))
-    parser.add_argument("--speed", type=float, default=5, help="how much faster than life the replay runs")
+    parser.add_argument("--speed", type=float, default=2.5, help="how much faster than life the replay runs")
     options = parser.parse_args()
     if options.speed <= 0:
         parser.error("--speed must be above 0")

@@ -1,4 +1,4 @@
-"""Replays a workload in real time, over HTTP, through real routers to modelled pods.
+"""Replays a workload in real time, over HTTP, through real routers, each with modelled pods of its own.
 
 The pods and the arrivals run `speed` times faster than life and the results are scaled back, so a router's
 own delays count that many times over.
@@ -76,16 +76,19 @@ def print_table(workload: Workload, routers: Sequence[str], speed: float, has_ta
     print(f"\n{len(workload.calls)} requests in real time, {speed:g} times faster. The pods are modelled.\n")
     print("| Router | Mean first token (s) | Mean end to end (s) | Cache hits | Timer lag (s) |")
     print("|---|---|---|---|---|")
+    with ExitStack() as stack:
+        addresses = []
+        for name in routers:
+            pods = stack.enter_context(
+                modelled_pods(len(workload.pods), workload.pods[0].cache_tokens, speed)
+            )
+            addresses.append(stack.enter_context(ROUTERS[name](pods)))
+        measured = uvloop.run(_replay_to_all(workload.calls, addresses, speed))
     results = {}
-    for name in routers:
-        with (
-            modelled_pods(len(workload.pods), workload.pods[0].cache_tokens, speed) as pods,
-            ROUTERS[name](pods) as address,
-        ):
-            result, lag = uvloop.run(_replay(workload.calls, address, speed))
+    for name, (result, lag) in zip(routers, measured, strict=True):
         results[name] = result
         cells = f"{result.first_token:.3f} | {result.end_to_end:.1f} | {result.cache_hits:.1%}"
-        print(f"| {name} | {cells} | {lag:.3f} |", flush=True)
+        print(f"| {name} | {cells} | {lag:.3f} |")
 
     all_met, one = True, results.get("one-replica") if has_targets else None
     if one and "sglang-router" in results:
@@ -101,9 +104,18 @@ def print_table(workload: Workload, routers: Sequence[str], speed: float, has_ta
     return all_met
 
 
-async def _replay(calls: Sequence[Call], address: str, speed: float) -> tuple[Result, float]:
+async def _replay_to_all(
+    calls: Sequence[Call], addresses: Sequence[str], speed: float
+) -> list[tuple[Result, float]]:
+    """Side by side, so that all meet the same machine, and a second apart, so that none always goes first."""
+    now = time.monotonic()
+    replays = (_replay(calls, address, speed, now + turn) for turn, address in enumerate(addresses))
+    return await asyncio.gather(*replays)
+
+
+async def _replay(calls: Sequence[Call], address: str, speed: float, began: float) -> tuple[Result, float]:
     """Also gives how late the requests left, on average. A busy machine adds that several times to each."""
-    began, tasks, lag = time.monotonic(), [], 0.0
+    tasks, lag = [], 0.0
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with (
         aiohttp.ClientSession(f"http://{address}", connector=connector, timeout=timeout) as http,
