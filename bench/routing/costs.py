@@ -26,6 +26,8 @@ from tests.harness.routing import Rig, outcome
 from tests.harness.services import Valkey
 
 MEASURE_SECONDS = 10
+# Fewer requests a second would be lost in the noise. At this rate each event still has its own message.
+MIN_PEER_RATE = 30
 
 
 def print_figures() -> bool:
@@ -123,7 +125,7 @@ def _replica_costs(tokens: int, chunks: int) -> tuple[float, float]:
         count = 64 if chunks else 1500
         with ThreadPoolExecutor(16) as threads:
             own = seconds_each(count, lambda: list(threads.map(ask, range(count))))
-        count = round(MEASURE_SECONDS * 0.5 / own)
+        count = round(MEASURE_SECONDS * max(0.5 / own, MIN_PEER_RATE))
         others = seconds_each(count, partial(_act_as_peer, valkey.url, count, tokens, bool(chunks)))
         assert replica.metric("extproc_peers_in_step") == 1
         return own, others
