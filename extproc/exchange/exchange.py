@@ -20,7 +20,6 @@ from extproc.exchange.identity import UNIDENTIFIED, check_not_suspended, identif
 from extproc.exchange.placement import Placement
 from extproc.exchange.reply_watch import ReplyWatch
 from extproc.exchange.rewriting import rewrite_request
-from extproc.fleet.endpoint import Endpoint
 from extproc.formats.apis import Api, canonical_path, find_api
 from extproc.formats.errors import error_body, error_type
 from extproc.formats.jsonbytes import InvalidJson
@@ -59,7 +58,6 @@ class Exchange:
         self.watch: ReplyWatch | None = None
         self._placement = Placement(gateway)
         self._ask = Ask()
-        self._home: Endpoint | None = None
         self._refusal: Refusal | None = None
         self._edits = Edits()
         self._prompt: Body | None = None
@@ -101,10 +99,6 @@ class Exchange:
             if guarding:
                 tenant = self.request.tenant
                 resolution.check_ask(self._gateway, tenant, self.api, self._ask, body if readable else None)
-                stored = (
-                    self._path_id if self.api.kind == "stored_response" else self._ask.previous_response_id
-                )
-                self._home = resolution.find_home(self._gateway, tenant, stored) if stored else None
         finally:
             if body is not None:
                 self._announce(body)
@@ -122,9 +116,10 @@ class Exchange:
         """Reserves against limits, then places. Gives something to await only if that takes waiting."""
         if not self.steering:
             return None
-        waiting = self._placement.admit(self.request, self.api, self._ask, self._home, subset)
-        self._ask.prompt = ()  # views of the body
-        return waiting
+        stored = self._path_id if self.api.kind == "stored_response" else self._ask.previous_response_id
+        # We keep no view of the body, which must not live as long as the stream.
+        ask, self._ask = self._ask, replace(self._ask, prompt=())
+        return self._placement.admit(self.request, self.api, ask, stored, subset)
 
     def upstream_headers(self) -> tuple[dict[str, str], list[str]]:
         """The headers to set and those to remove. From here on the request counts as sent."""

@@ -9,13 +9,15 @@ from extproc.domain.limits import Reservation
 from extproc.domain.values import Outcome, Refusal, Request, Usage
 from extproc.exchange import resolution
 from extproc.exchange.gateway import Gateway
-from extproc.fleet.endpoint import Endpoint
 from extproc.formats.apis import Api
 from extproc.formats.request import Ask
 from extproc.routing.admission import Ticket
 from extproc.routing.demand import Demand
 from extproc.routing.router import Lease
 from extproc.usage.prices import cost_of
+
+# A client's follow-up can outrun another replica's news of its stored response. Half a second in all.
+NEWS_WAITS_SECONDS = [0.002 * 2**doubling for doubling in range(8)]
 
 
 class Placement:
@@ -32,32 +34,15 @@ class Placement:
         return self._served_by or (self.lease.endpoint.address if self.lease else "")
 
     def admit(
-        self, request: Request, api: Api, ask: Ask, home: Endpoint | None, subset: Collection[str] | None
+        self, request: Request, api: Api, ask: Ask, stored_response: str, subset: Collection[str] | None
     ) -> Awaitable[None] | None:
         """Gives something to await only if there is waiting to do, which for most requests there is not."""
-        gateway = self._gateway
-        rules = gateway.config.current.rules_for(request.tenant)
-        demand = Demand(
-            model=request.served_model,
-            is_adapter=gateway.catalog.parent_of(request.served_model) is not None,
-            prompt=ask.prompt,
-            cache_salt=ask.cache_salt,
-            prompt_tokens=ask.prompt_tokens,
-            max_output_tokens=ask.max_tokens if api.generates_text else 0,
-            stream=ask.stream,
-            generates=api.kind == "inference" or (api.kind == "unknown" and bool(ask.prompt)),
-            body_bytes=request.body_bytes,
-            tenant=request.tenant,
-            priority=rules.priority,
-            batch=request.batch,
-            home=home,
-        )
-        candidates = partial(resolution.candidates, gateway, api, request.served_model, subset, home)
-        submit = partial(gateway.admission.submit, demand, candidates)
-        if rules.limits:
-            return self._reserve_then(submit, request, api, ask)
-        self._ticket = submit()
-        return None if self._take_decision() else self._wait()
+        admit = partial(self._admit, request, api, ask, stored_response, subset)
+        if stored_response and self._gateway.router.responses.may_be_on_its_way(
+            stored_response, request.tenant
+        ):
+            return self._await_news_then(admit, stored_response, request.tenant)
+        return admit()
 
     def answered_by(self, address: str, request: Request, status: int) -> None:
         """Counts the request against the endpoint that answered, which after a retry is not the pick."""
@@ -88,6 +73,44 @@ class Placement:
             self._gateway.notify(self.lease.release, outcome)
         if self.reservation:
             self._gateway.notify(self.reservation.settle, outcome)
+
+    def _admit(
+        self, request: Request, api: Api, ask: Ask, stored_response: str, subset: Collection[str] | None
+    ) -> Awaitable[None] | None:
+        gateway = self._gateway
+        home = resolution.find_home(gateway, request.tenant, stored_response) if stored_response else None
+        rules = gateway.config.current.rules_for(request.tenant)
+        demand = Demand(
+            model=request.served_model,
+            is_adapter=gateway.catalog.parent_of(request.served_model) is not None,
+            prompt=ask.prompt,
+            cache_salt=ask.cache_salt,
+            prompt_tokens=ask.prompt_tokens,
+            max_output_tokens=ask.max_tokens if api.generates_text else 0,
+            stream=ask.stream,
+            generates=api.kind == "inference" or (api.kind == "unknown" and bool(ask.prompt)),
+            body_bytes=request.body_bytes,
+            tenant=request.tenant,
+            priority=rules.priority,
+            batch=request.batch,
+            home=home,
+        )
+        candidates = partial(resolution.candidates, gateway, api, request.served_model, subset, home)
+        submit = partial(gateway.admission.submit, demand, candidates)
+        if rules.limits:
+            return self._reserve_then(submit, request, api, ask)
+        self._ticket = submit()
+        return None if self._take_decision() else self._wait()
+
+    async def _await_news_then(
+        self, admit: Callable[[], Awaitable[None] | None], response_id: str, tenant: str
+    ) -> None:
+        for seconds in NEWS_WAITS_SECONDS:
+            await asyncio.sleep(seconds)
+            if not self._gateway.router.responses.may_be_on_its_way(response_id, tenant):
+                break
+        if waiting := admit():
+            await waiting
 
     async def _reserve_then(self, submit: Callable[[], Ticket], request: Request, api: Api, ask: Ask) -> None:
         gateway, config = self._gateway, self._gateway.config.current
