@@ -1,7 +1,60 @@
 """`extproc doctor`."""
 
+import asyncio
+from collections import Counter
+from typing import Annotated
+
 import typer
+
+from extproc.cli.common import AdminToken, option
+from extproc.doctor.findings import Finding
+
+_COLOURS = {"ok": "green", "not checked": "yellow", "problem": "red"}
 
 
 def register(app: typer.Typer) -> None:
-    """Adds no command yet."""
+    app.command()(doctor)
+
+
+def doctor(
+    kubeconfig: Annotated[str | None, typer.Option(help="In place of KUBECONFIG.", metavar="FILE")] = None,
+    context: Annotated[str | None, typer.Option(help="In place of the kubeconfig's current one.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Only the sidecars here.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="A gateway to send a one-token chat request through.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="The request's Host header.")] = None,
+    api_key: Annotated[str | None, option("api-key", "A tenant's key, for the request.", "KEY")] = None,
+    model: Annotated[str | None, typer.Option(help="In place of the first that the gateway lists.")] = None,
+    requests: Annotated[int, typer.Option(min=1, max=100, help="One may reach the pick by chance.")] = 1,
+    admin_url: Annotated[str | None, option("admin-url", "Where to look the request up.", "URL")] = None,
+    admin_token: AdminToken = None,
+) -> None:
+    """Say what is wrong with an installation, and how to fix it. Exits with 1 if anything is.
+
+    It examines the cluster. With --url it sends a request instead, or also if a cluster option is given.
+    """
+    findings: list[Finding] = []
+    if not url or kubeconfig or context or namespace:
+        from extproc.doctor.examination import examine_cluster
+
+        findings += asyncio.run(examine_cluster(kubeconfig, context, namespace))
+    if url:
+        from extproc.doctor.trial import Trial
+
+        findings += asyncio.run(Trial(url, host, api_key, model, admin_url, admin_token).run(requests))
+    for verdict, colour in _COLOURS.items():
+        for finding in (each for each in findings if each.verdict == verdict):
+            typer.echo(f"{typer.style(verdict, colour)}: {_plain(f'{finding.subject}: {finding.text}')}")
+            if finding.fix:
+                typer.echo(f"    fix: {_plain(finding.fix)}")
+    counts = Counter(finding.verdict for finding in findings)
+    typer.echo(f"\nProblems: {counts['problem'] or 'none'}. Not checked: {counts['not checked'] or 'none'}.")
+    raise typer.Exit(1 if counts["problem"] else 0)
+
+
+def _plain(text: str) -> str:
+    """Messages of servers and controllers must not get to steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -108,7 +108,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Prometheus can scrape no replica of the sidecar.
+          summary: Prometheus can scrape no replica of the sidecar, so requests may be refused or unbilled.
           runbook_url: docs/runbook.md#extprocdown
 
       - alert: ExtprocOverloaded

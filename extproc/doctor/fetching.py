@@ -1,0 +1,198 @@
+"""Reads from the API server all that the checks need. It changes nothing."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from itertools import pairwise
+
+from extproc.config import ConfigError, parse_config
+from extproc.config.schema import Pool
+from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.objects import (
+    Installation,
+    Json,
+    Snapshot,
+    Unreadable,
+    dig,
+    resolve,
+    service_selects,
+    title,
+)
+from extproc.fleet.kubernetes_api import KubernetesApi, KubernetesError
+
+SIDECAR_LABEL = "app.kubernetes.io/name=llm-extproc"
+PAGE_SIZE = 500
+
+_GATEWAY_API, _ENVOY = "/apis/gateway.networking.k8s.io/v1", "/apis/gateway.envoyproxy.io/v1alpha1"
+_COLLECTIONS = {
+    "Deployment": ("/apis/apps/v1", "deployments"),
+    "Pod": ("/api/v1", "pods"),
+    "Service": ("/api/v1", "services"),
+    "Namespace": ("/api/v1", "namespaces"),
+    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
+    "InferencePool": ("/apis/inference.networking.k8s.io/v1", "inferencepools"),
+    "HTTPRoute": (_GATEWAY_API, "httproutes"),
+    "Gateway": (_GATEWAY_API, "gateways"),
+    "GatewayClass": (_GATEWAY_API, "gatewayclasses"),
+    "EnvoyProxy": (_ENVOY, "envoyproxies"),
+    "EnvoyExtensionPolicy": (_ENVOY, "envoyextensionpolicies"),
+    "BackendTrafficPolicy": (_ENVOY, "backendtrafficpolicies"),
+    "ClientTrafficPolicy": (_ENVOY, "clienttrafficpolicies"),
+    "SecurityPolicy": (_ENVOY, "securitypolicies"),
+}
+# The snapshot's pods are Envoy's. Those of a pool are its installation's.
+_SELECTORS = {"Deployment": SIDECAR_LABEL, "Pod": "gateway.envoyproxy.io/owning-gateway-name"}
+
+
+class Fetcher:
+    """`findings` gets what could not be read, and why."""
+
+    def __init__(self, api: KubernetesApi) -> None:
+        self.snapshot = Snapshot()
+        self.findings: list[Finding] = []
+        self._api = api
+
+    async def fetch(self, namespace: str | None) -> list[Installation]:
+        if namespace:
+            self.snapshot.objects["Deployment"] = await self._list("Deployment", namespace, SIDECAR_LABEL)
+        else:
+            await self._gather("Deployment", [self._api.namespace])
+        installations = [
+            Installation(each) for each in self.snapshot.visible("Deployment") if _sidecar_of(each)
+        ]
+        for installation in installations:
+            await self._read_config(installation)
+        near = {each.namespace for each in installations}
+        near |= {pool.namespace for each in installations for pool in each.config.pools if pool.namespace}
+        for kind in _COLLECTIONS if installations else ():
+            if kind != "Deployment":
+                await self._gather(kind, sorted(near))
+            if kind == "HTTPRoute":
+                routes = self.snapshot.visible(kind)
+                near |= {resolve(ref, each)[0] for each in routes for ref in dig(each, "spec.parentRefs", ())}
+        for installation in installations:
+            installation.services = [
+                service
+                for service in self.snapshot.visible("Service")
+                if service["metadata"]["namespace"] == installation.namespace
+                and service_selects(service, installation.pod_labels)
+            ]
+            for pool in installation.config.pools:
+                if pool.endpoints is None:
+                    await self._read_pods(installation, pool)
+                    await self._review_rights(installation, pool)
+        return installations
+
+    async def _list(self, kind: str, namespace: str, selector: str) -> list[Json]:
+        group, plural = _COLLECTIONS[kind]
+        path = f"{group}/namespaces/{namespace}/{plural}" if namespace else f"{group}/{plural}"
+        items: list[Json] = []
+        query: dict[str, str | int] = {"labelSelector": selector, "limit": PAGE_SIZE}
+        while True:
+            page = json.loads(await self._api.get(path, **query))
+            items += [item | {"kind": kind} for item in page["items"]]
+            query["continue"] = dig(page, "metadata.continue")
+            if not query["continue"]:
+                return items
+
+    async def _gather(self, kind: str, fallback_namespaces: Iterable[str]) -> None:
+        """From the whole cluster, or else from those namespaces in which the user may look."""
+        found = self.snapshot.objects[kind] = []
+        for namespace in ("", *fallback_namespaces):
+            try:
+                found += await self._list(kind, namespace, _SELECTORS.get(kind, ""))
+            except KubernetesError as error:
+                if error.status == 404 and not namespace:
+                    self.snapshot.missing_crds.add(kind)
+                    return
+                if error.status not in (403, 404):
+                    raise
+                self.snapshot.only_in.setdefault(kind, set())
+            else:
+                if not namespace:
+                    return
+                self.snapshot.only_in[kind].add(namespace)
+
+    async def _read_config(self, installation: Installation) -> None:
+        subject = title(installation.deployment)
+        if (source := _config_source(installation.deployment)) is None:
+            self.findings.append(not_checked(subject, "Its settings and pools: they are not in a ConfigMap."))
+            return
+        name, key = source
+        try:
+            found = await self._api.get(f"/api/v1/namespaces/{installation.namespace}/configmaps/{name}")
+            installation.config = parse_config(json.loads(found)["data"][key].encode(), source=key)
+        except (KubernetesError, ConfigError, KeyError) as error:
+            if isinstance(error, KubernetesError) and error.status != 404:
+                self.findings.append(not_checked(subject, f"Its settings and pools: {error}"))
+            else:
+                text = f"The key {key} of its ConfigMap {name} is missing or not valid: {error}"
+                self.findings.append(problem(subject, text, "Correct it, or run `helm upgrade` again."))
+
+    async def _read_pods(self, installation: Installation, pool: Pool) -> None:
+        subject, namespace = f"pool {pool.name}", pool.namespace or installation.namespace
+        try:
+            selector = pool.selector or ""
+            if pool.inference_pool:
+                if not (found := self.snapshot.find("InferencePool", namespace, pool.inference_pool)):
+                    text = f"There is no InferencePool {namespace}/{pool.inference_pool}."
+                    self.findings.append(problem(subject, text, "Create it, or correct `inferencePool`."))
+                    return
+                selector = ",".join(map("=".join, dig(found, "spec.selector.matchLabels", {}).items()))
+            installation.pods[pool] = await self._list("Pod", namespace, selector)
+        except (KubernetesError, Unreadable) as error:
+            if isinstance(error, KubernetesError) and error.status == 400:
+                self.findings.append(problem(subject, str(error), "Correct its `selector`."))
+            else:
+                self.findings.append(not_checked(subject, f"Its pods: {error}"))
+
+    async def _review_rights(self, installation: Installation, pool: Pool) -> None:
+        """The API server's own verdict, which covers every kind of binding and authoriser."""
+        namespace, home = pool.namespace or installation.namespace, installation.namespace
+        resources = [{"resource": "pods"}]
+        if name := pool.inference_pool:
+            resources += [
+                {"resource": "inferencepools", "group": "inference.networking.k8s.io", "name": name}
+            ]
+        account = {
+            "user": f"system:serviceaccount:{home}:{installation.account}",
+            "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{home}"],
+        }
+        path = f"/apis/authorization.k8s.io/v1/namespaces/{namespace}/localsubjectaccessreviews"
+        try:
+            for resource in resources:
+                for verb in ("list", "watch"):
+                    right = resource | {"verb": verb, "namespace": namespace}
+                    review = await self._api.post(path, {"spec": account | {"resourceAttributes": right}})
+                    if not dig(json.loads(review), "status.allowed"):
+                        installation.denied.append(right)
+        except KubernetesError as error:
+            self.findings.append(
+                not_checked(f"pool {pool.name}", f"The sidecar's right to watch it: {error}")
+            )
+
+
+def _words(container: Json) -> list[str]:
+    return [*container.get("command", ()), *container.get("args", ())]
+
+
+def _sidecar_of(deployment: Json) -> Json | None:
+    containers: list[Json] = dig(deployment, "spec.template.spec.containers")
+    return next((each for each in containers if "serve" in _words(each)), None)
+
+
+def _config_source(deployment: Json) -> tuple[str, str] | None:
+    """The ConfigMap and the key that are mounted as the sidecar's file."""
+    container = _sidecar_of(deployment) or {}
+    words = [part for word in _words(container) for part in word.split("=", 1)]
+    variables = {each["name"]: each.get("value", "") for each in container.get("env", ())}
+    path = dict(pairwise(words)).get("--config") or variables.get("EXTPROC_CONFIG", "")
+    volumes = {each["name"]: each for each in dig(deployment, "spec.template.spec.volumes", ())}
+    for mount in container.get("volumeMounts", ()):
+        source = dig(volumes.get(mount["name"]), "configMap")
+        if source and mount["mountPath"].rstrip("/") in (path, posixpath.dirname(path)):
+            file = mount.get("subPath") or posixpath.basename(path)
+            return source["name"], {each["path"]: each["key"] for each in source.get("items", ())}.get(
+                file, file
+            )
+    return None

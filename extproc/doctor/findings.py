@@ -1,0 +1,18 @@
+"""What a check has to say."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "problem", "not checked"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def problem(subject: str, text: str, fix: str) -> Finding:
+    return Finding("problem", subject, text, fix)
+
+
+def not_checked(subject: str, text: str) -> Finding:
+    return Finding("not checked", subject, text)

@@ -1,0 +1,126 @@
+"""Kubernetes objects as fetched, and how to read them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from extproc.config.schema import Config, Pool
+
+Json = dict[str, Any]
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+
+
+class Unreadable(Exception):
+    """A check needs objects that the user may not see."""
+
+
+@dataclass
+class Snapshot:
+    objects: dict[str, list[Json]] = field(default_factory=dict)  # by kind
+    missing_crds: set[str] = field(default_factory=set)
+    # For each kind that could not be listed everywhere, the namespaces in which it could.
+    only_in: dict[str, set[str]] = field(default_factory=dict)
+
+    def visible(self, kind: str) -> list[Json]:
+        return self.objects.get(kind, [])
+
+    def within(self, kind: str, namespace: str) -> list[Json]:
+        """The namespace of a cluster-wide object is empty."""
+        if kind in self.only_in and namespace not in self.only_in[kind]:
+            raise Unreadable(f"you may not list {kind} objects" + (namespace and f" in {namespace}"))
+        return [each for each in self.visible(kind) if namespace_of(each) == namespace]
+
+    def find(self, kind: str, namespace: str, name: str) -> Json | None:
+        return next((each for each in self.within(kind, namespace) if name_of(each) == name), None)
+
+    def namespace_labels(self, name: str) -> Json:
+        return labels_of(self.find("Namespace", "", name) or {})
+
+
+@dataclass
+class Installation:
+    deployment: Json
+    # Until the file is read, the checks assume the least.
+    config: Config = field(default_factory=lambda: Config(meter_only=True))
+    services: list[Json] = field(default_factory=list)
+    pods: dict[Pool, list[Json]] = field(default_factory=dict)  # of the pools whose pods could be listed
+    denied: list[Json] = field(default_factory=list)  # the resourceAttributes that its account lacks
+
+    @property
+    def namespace(self) -> str:
+        return namespace_of(self.deployment)
+
+    @property
+    def account(self) -> str:
+        return str(dig(self.deployment, "spec.template.spec.serviceAccountName", "default"))
+
+    @property
+    def pod_labels(self) -> Json:
+        return labels_of(self.deployment["spec"]["template"])
+
+    def is_named_by(self, reference: Json, holder: Json) -> bool:
+        return reference.get("kind", "Service") == "Service" and any(
+            resolve(reference, holder) == (self.namespace, name_of(service)) for service in self.services
+        )
+
+
+def dig(value: Any, path: str, default: Any = None) -> Any:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return default if value is None else value
+
+
+def name_of(item: Json) -> str:
+    return str(item["metadata"]["name"])
+
+
+def namespace_of(item: Json) -> str:
+    return str(dig(item, "metadata.namespace", ""))
+
+
+def labels_of(item: Json) -> Json:
+    return dict(dig(item, "metadata.labels", {}))
+
+
+def title(item: Json) -> str:
+    return f"{item['kind']} {namespace_of(item)}/{name_of(item)}"
+
+
+def resolve(reference: Json, holder: Json) -> tuple[str, str]:
+    return reference.get("namespace") or namespace_of(holder), reference.get("name", "")
+
+
+def seniority(item: Json) -> tuple[str, str, str]:
+    """Of two objects that tie, Gateway API lets the lower win."""
+    return dig(item, "metadata.creationTimestamp", ""), namespace_of(item), name_of(item)
+
+
+def selects(selector: Json, labels: Json) -> bool:
+    def holds(term: Json) -> bool:
+        present = term["key"] in labels and (not term.get("values") or labels[term["key"]] in term["values"])
+        return present == (term["operator"] in ("In", "Exists"))
+
+    wanted: Json = selector.get("matchLabels", {})
+    return wanted.items() <= labels.items() and all(map(holds, selector.get("matchExpressions", ())))
+
+
+def service_selects(service: Json, labels: Json) -> bool:
+    selector = dig(service, "spec.selector")
+    return bool(selector) and selects({"matchLabels": selector}, labels)
+
+
+def seconds(duration: str) -> float:
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([\d.]+)(ms|h|m|s)", duration))
+
+
+def size(quantity: str | int) -> float:
+    number, prefix, binary = re.findall(r"^(.*?)([kKMGTPE]?)(i?)$", str(quantity))[0]
+    return float(float(number) * (1024 if binary else 1000) ** " KMGTPE".index(prefix.upper()))
+
+
+def merged(base: Any, patch: Any) -> Any:
+    """Both of Envoy Gateway's merge types replace every list that the checks read."""
+    if not (isinstance(base, dict) and isinstance(patch, dict)):
+        return patch
+    return base | {key: merged(base.get(key), value) for key, value in patch.items()}

@@ -1,0 +1,110 @@
+"""Checks of the sidecar and its pools."""
+
+import re
+from collections.abc import Iterator
+
+from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.objects import Installation, Json, Snapshot, dig, labels_of, namespace_of, selects, title
+
+CACHED_TOKENS_FLAG = "--enable-prompt-tokens-details"
+
+
+def check_replicas(installation: Installation) -> Iterator[Finding]:
+    deployment = installation.deployment
+    if not dig(deployment, "status.observedGeneration"):
+        yield not_checked(title(deployment), "Whether a replica is ready: it has no status yet.")
+    elif not dig(deployment, "status.readyReplicas"):
+        text = "No replica is ready, so Envoy refuses requests or lets them pass uncounted."
+        yield problem(title(deployment), text, "`kubectl describe` and `kubectl logs` on its pods say why.")
+
+
+def check_selectors(installation: Installation) -> Iterator[Finding]:
+    ready = {"type": "Ready", "status": "True"}.items()
+    for pool, pods in installation.pods.items():
+        subject, selector = (
+            f"pool {pool.name}",
+            pool.selector or f"of the InferencePool {pool.inference_pool}",
+        )
+        if not pods:
+            text = f"The selector {selector} matches no pod in {pool.namespace or installation.namespace}."
+            fix = "Compare it with `kubectl get pods --show-labels`, and check the pool's `namespace`."
+            yield problem(subject, text, fix)
+        elif not any(ready <= each.items() for pod in pods for each in dig(pod, "status.conditions", ())):
+            yield problem(subject, "None of its pods is ready.", f"Start with the log of {title(pods[0])}.")
+
+
+def check_rights(installation: Installation) -> Iterator[Finding]:
+    for namespace, resource in sorted(
+        {(each["namespace"], each["resource"]) for each in installation.denied}
+    ):
+        yield problem(
+            f"ServiceAccount {installation.namespace}/{installation.account}",
+            f"It may not list and watch {resource} in {namespace}, so the sidecar cannot follow its pools.",
+            f"Bind it to a Role there with `list` and `watch` on {resource} (the chart's rbac.create).",
+        )
+
+
+def check_cached_tokens(installation: Installation) -> Iterator[Finding]:
+    servers = [(pool, _vllm_words(pod)) for pool, pods in installation.pods.items() for pod in pods]
+    for price in installation.config.prices:
+        if price.cached_input in (None, price.input):
+            continue
+        serving = [(pool, words) for pool, words in servers if price.model in (*pool.models, *words)]
+        if not any(words for _, words in serving):
+            text = "Whether its servers report cached tokens: no vLLM pod's arguments name this model."
+            yield not_checked(f"price of {price.model}", text)
+        for pool, words in serving:
+            if not words or CACHED_TOKENS_FLAG in {word.replace("_", "-") for word in words}:
+                continue
+            if "--config" in words:
+                yield not_checked(f"pool {pool.name}", f"Whether vLLM's own file sets {CACHED_TOKENS_FLAG}.")
+            else:
+                text = f"vLLM does not report cached tokens, so {price.model} bills them at the full price."
+                yield problem(f"pool {pool.name}", text, f"Add {CACHED_TOKENS_FLAG} to vLLM's arguments.")
+
+
+def _vllm_words(pod: Json) -> set[str]:
+    """Every word of the commands and variables of the pod's vLLM containers."""
+    words: set[str] = set()
+    for container in pod["spec"]["containers"]:
+        command = " ".join([container["image"], *container.get("command", ()), *container.get("args", ())])
+        if "vllm" in command:
+            variables = (each.get("value", "") for each in container.get("env", ()))
+            words.update(re.split(r"[\s='\";]+", " ".join([command, *variables])))
+    return words
+
+
+def check_network_policies(
+    installation: Installation, snapshot: Snapshot, gateway: Json
+) -> Iterator[Finding]:
+    def admits(peer: Json, pod: Json) -> bool:
+        if "namespaceSelector" in peer:
+            near = selects(peer["namespaceSelector"], snapshot.namespace_labels(namespace_of(pod)))
+        else:
+            near = namespace_of(pod) == installation.namespace
+        return "ipBlock" in peer or (near and selects(peer.get("podSelector", {}), labels_of(pod)))
+
+    policies = [
+        policy
+        for policy in snapshot.within("NetworkPolicy", installation.namespace)
+        if "Ingress" in policy["spec"]["policyTypes"]
+        and selects(dig(policy, "spec.podSelector", {}), installation.pod_labels)
+    ]
+    rules = [
+        rule
+        for policy in policies
+        for rule in dig(policy, "spec.ingress", ())
+        if any(port.get("port") not in (9090, "admin") for port in rule.get("ports") or [{}])
+    ]
+    owner = {
+        f"gateway.envoyproxy.io/owning-gateway-{key}": gateway["metadata"][key]
+        for key in ("name", "namespace")
+    }
+    for pod in snapshot.visible("Pod") if policies else ():
+        if selects({"matchLabels": owner}, labels_of(pod)) and not any(
+            not rule.get("from") or any(admits(peer, pod) for peer in rule["from"]) for rule in rules
+        ):
+            text = f"It keeps Envoy's pods, which are in {namespace_of(pod)}, from calling the sidecar."
+            yield problem(
+                title(policies[0]), text, "Set the chart's gateway.envoyNamespace and envoyPodLabels."
+            )

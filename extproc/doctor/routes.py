@@ -1,0 +1,191 @@
+"""Checks that inference requests take a way that calls the sidecar."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from extproc.doctor.attachment import Way
+from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.objects import (
+    Installation,
+    Json,
+    Snapshot,
+    Unreadable,
+    dig,
+    labels_of,
+    name_of,
+    namespace_of,
+    resolve,
+    seniority,
+    service_selects,
+    title,
+)
+from extproc.exchange.headers import POOL
+
+EXTENSION = "EnvoyExtensionPolicy"
+POLICY_KINDS = (EXTENSION, "BackendTrafficPolicy", "ClientTrafficPolicy", "SecurityPolicy")
+INFERENCE_PATHS = [
+    f"/v1/{api}" for api in ("chat/completions", "completions", "responses", "messages", "embeddings")
+]
+
+_PATH_TYPES = ("PathPrefix", "RegularExpression", "Exact")  # in rising precedence
+
+
+def processor_in(policy: Json, installation: Installation) -> Json | None:
+    processors: list[Json] = dig(policy, "spec.extProc", [])
+    for processor in processors:
+        if any(installation.is_named_by(ref, policy) for ref in processor.get("backendRefs", ())):
+            return processor
+    return None
+
+
+def processor_on(way: Way, installation: Installation) -> Json | None:
+    """Lists of processors do not merge: the nearest one is in force."""
+    holders = [policy for policy in way.policies(EXTENSION) if dig(policy, "spec.extProc")]
+    return processor_in(holders[0], installation) if holders else None
+
+
+def is_meant_for(way: Way, installation: Installation) -> bool:
+    """A policy of ours is on it. One on a whole Gateway also covers routes that carry no inference."""
+    ours = [any(processor_in(each, installation) for each in level) for level in way.contenders(EXTENSION)]
+    if any(ours[:2]):
+        return not any(installation.is_named_by(ref, way.route) for ref in way.rule.get("backendRefs", ()))
+    infers = any(_ranks(way, path) for path in INFERENCE_PATHS) and bool(way.rule.get("backendRefs"))
+    return any(ours) and infers and _pods_behind(way, installation) != set()
+
+
+def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
+    """For an installation that no way is meant for."""
+    snapshot.within("Service", installation.namespace)
+    for pool in snapshot.visible("InferencePool"):
+        if installation.is_named_by(dig(pool, "spec.endpointPickerRef", {}), pool):
+            yield Finding("ok", title(pool), "It names the sidecar as its endpoint picker.")
+            return
+    for kind in ("InferencePool", EXTENSION, "HTTPRoute"):
+        snapshot.within(kind, installation.namespace)
+    policies = [each for each in snapshot.visible(EXTENSION) if processor_in(each, installation)]
+    routes = snapshot.visible("HTTPRoute")
+    if not routes and "HTTPRoute" in snapshot.only_in:
+        raise Unreadable("there is no HTTPRoute in the namespaces that you may see")
+    for namespace in {resolve(ref, each)[0] for each in routes for ref in dig(each, "spec.parentRefs", ())}:
+        snapshot.within("Gateway", namespace)
+        snapshot.within(EXTENSION, namespace)
+    for policy in policies:
+        text = "It targets no HTTPRoute that is attached to a Gateway, so the sidecar is never called."
+        fix = "Check its targetRefs, and the route's parentRefs and hostnames (the chart's `gateway` values)."
+        yield problem(title(policy), text, fix)
+    if not policies:
+        fix = (
+            "Add one (the chart's envoyExtensionPolicy.enabled), or set an InferencePool's endpointPickerRef."
+        )
+        if EXTENSION in snapshot.missing_crds:
+            fix = "Install Envoy Gateway 1.8 or later, whose CRDs are missing. Then: " + fix
+        text = f"No {EXTENSION} or InferencePool names its Service, so the sidecar is never called."
+        yield problem(title(installation.deployment), text, fix)
+
+
+def check_attachment(way: Way, installation: Installation) -> Iterator[Finding]:
+    way.require(EXTENSION)
+    for kind in POLICY_KINDS:
+        for winner, *losers in filter(None, way.contenders(kind)):
+            for loser in losers:
+                text = f"It is in conflict with {title(winner)}, which has the same target and wins."
+                yield problem(title(loser), text, "Move the settings of both into one, and delete the other.")
+    if not processor_on(way, installation):
+        text = f"It replaces the sidecar's policy on {title(way.route)}, so the sidecar is not called there."
+        yield problem(way.subject(EXTENSION), text, "Add the sidecar's extProc entry to it.")
+
+
+def check_statuses(way: Way) -> Iterator[Finding]:
+    reconciled = any(each["status"] != "Unknown" for each in dig(way.gateway, "status.conditions", ()))
+    if not reconciled:
+        text = "Whether its routes and policies are accepted: no controller has given it a status."
+        yield not_checked(title(way.gateway), text)
+    for item in (way.route, *(policy for kind in POLICY_KINDS for policy in way.policies(kind))):
+        entries = dig(item, "status.ancestors") or dig(item, "status.parents", ())
+        if reconciled and not entries:
+            fix = "If it is not brand new, check that Envoy Gateway runs and watches this namespace."
+            yield problem(title(item), "Envoy Gateway has not accepted it: it has no status.", fix)
+        for condition in (each for entry in entries for each in entry.get("conditions", ())):
+            if condition["type"] in ("Accepted", "ResolvedRefs") and condition["status"] == "False":
+                text = f"It is not accepted ({condition['reason']}): {condition['message']}"
+                yield problem(title(item), text, "Put right what that message names.")
+
+
+def check_precedence(ours: list[Way], others: list[Way], installation: Installation) -> Iterator[Finding]:
+    for way in ours:
+        beside = [each for each in ours if _share_a_port(way, each) and each.hostnames & way.hostnames]
+        if all(_needs_pool_header(each) for each in beside):
+            text = f"Every rule needs {POOL}, which only the sidecar sets, so the sidecar is never called."
+            yield problem(title(way.route), text, "Add a rule without that header, under the same policy.")
+        for other in (each for each in others if _share_a_port(way, each)):
+            if paths := [path for path in INFERENCE_PATHS if _outranks(other, beside, path, installation)]:
+                other.require(EXTENSION)
+                text = f"It outranks our routes for {', '.join(paths)}, so those requests go uncounted."
+                fix = "Narrow or delete it, or give it our policies too (the chart's existingRoutes)."
+                yield problem(title(other.route), text, fix)
+
+
+def check_backends(ours: list[Way], installation: Installation) -> Iterator[Finding]:
+    behind = [_pods_behind(way, installation) for way in ours]
+    if installation.config.meter_only or not ours or None in behind:
+        return
+    for pool, pods in installation.pods.items():
+        if unknown := [pod for pod in pods if not any(title(pod) in (each or ()) for each in behind)]:
+            text = f"No Service behind our routes selects {title(unknown[0])}, so Envoy ignores picks of it."
+            yield problem(
+                f"pool {pool.name}", text, "Give the pool a rule whose Service selects all its pods."
+            )
+
+
+def _share_a_port(one: Way, other: Way) -> bool:
+    return one.gateway is other.gateway and one.listener["port"] == other.listener["port"]
+
+
+def _needs_pool_header(way: Way) -> bool:
+    matches = way.rule.get("matches") or [{}]
+    return all(POOL in (header["name"].lower() for header in match.get("headers", ())) for match in matches)
+
+
+def _outranks(other: Way, ours: list[Way], path: str, installation: Installation) -> bool:
+    theirs = _ranks(other, path)
+    entries = [(rank, way) for way in ours if not _needs_pool_header(way) for rank in _ranks(way, path)]
+    if not (theirs and entries):
+        return False
+    best, way = max(entries, key=lambda entry: entry[0])
+    if other.hostnames & way.hostnames:
+        return max(theirs) > best or (max(theirs) == best and seniority(other.route) < seniority(way.route))
+    # A narrower hostname always wins, but is most often another application's.
+    narrower = any(fnmatchcase(name, pattern) for name in other.hostnames for pattern in way.hostnames)
+    return narrower and bool(_pods_behind(other, installation))
+
+
+def _ranks(way: Way, path: str) -> list[tuple[int, ...]]:
+    """The precedence of each match that can take a POST to the path."""
+    ranks: list[tuple[int, ...]] = []
+    for match in way.rule.get("matches") or [{}]:
+        kind, value = dig(match, "path.type", "PathPrefix"), dig(match, "path.value", "/")
+        literal = re.escape(value.rstrip("/")) + "(/.*)?" if kind == "PathPrefix" else re.escape(value)
+        with suppress(re.error):  # Envoy's RE2 takes a few patterns that Python does not
+            pattern = value if kind == "RegularExpression" else literal
+            if match.get("method", "POST") == "POST" and re.fullmatch(pattern, path):
+                headers = len(match.get("headers", ())) + ("method" in match)
+                ranks.append(
+                    (_PATH_TYPES.index(kind), len(value), headers, len(match.get("queryParams", ())))
+                )
+    return ranks
+
+
+def _pods_behind(way: Way, installation: Installation) -> set[str] | None:
+    """Those of the pools' pods that the rule's Services select, or None where that cannot be told."""
+    pods = [pod for pods in installation.pods.values() for pod in pods]
+    services = {(namespace_of(each), name_of(each)): each for each in way.snapshot.visible("Service")}
+    found: set[str] = set()
+    for ref in way.rule.get("backendRefs", ()):
+        service = services.get(resolve(ref, way.route), {}) if ref.get("kind") == "Service" else {}
+        if not (pods and dig(service, "spec.selector")):
+            return None
+        near = (pod for pod in pods if namespace_of(pod) == namespace_of(service))
+        found |= {title(pod) for pod in near if service_selects(service, labels_of(pod))}
+    return found
