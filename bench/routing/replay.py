@@ -27,6 +27,8 @@ from tests.harness.product import Envoy, Sidecar, client_for
 from tests.harness.services import Valkey
 from tests.harness.waiting import wait_for
 
+MAX_LAG_SECONDS = 0.05
+
 
 @contextmanager
 def _behind_envoy(replicas: int, shared: bool, pods: Sequence[str]) -> Iterator[str]:
@@ -90,6 +92,9 @@ def print_table(workload: Workload, routers: Sequence[str], speed: float, has_ta
         cells = f"{result.first_token:.3f} | {result.end_to_end:.1f} | {result.cache_hits:.1%}"
         print(f"| {name} | {cells} | {lag:.3f} |")
 
+    if max(lag for _, lag in measured) > MAX_LAG_SECONDS:
+        print("\nThe machine was too busy for these times to mean anything. Try a lower --speed.")
+        return False
     all_met, one = True, results.get("one-replica") if has_targets else None
     if one and "sglang-router" in results:
         all_met = report_ratio("sglang-router", one, results["sglang-router"], 0.60)
