@@ -87,6 +87,15 @@ def test_a_conversation_keeps_its_pod_whichever_replica_takes_each_turn(replicas
         wait_for_requests(0, replicas.other)
 
 
+def test_a_response_can_be_named_to_another_replica_before_the_news_arrives(replicas):
+    for replica in (replicas.one, replicas.other):
+        respond(replica)  # a first request is slow enough for the news to win
+    with valkey.Valkey.from_url(replicas.valkey.url) as client:
+        client.client_pause(300)
+    response_id, pod = respond(replicas.one)
+    assert respond(replicas.other, previous_response_id=response_id)[1] == pod
+
+
 def test_a_new_replica_is_ready_with_everything_and_a_killed_ones_requests_expire(replicas):
     earlier = {prompt: respond(replicas.one, prompt) for prompt in prompts("earlier")}
     with ExitStack() as stack:
