@@ -1,6 +1,7 @@
 """What a request leaves behind: metrics, its log line and Envoy's metadata."""
 
 import json
+import sys
 
 from extproc.local.simulated_replies import Generation
 from tests.harness.pods import Pod, Script
@@ -78,3 +79,10 @@ def test_envoy_has_the_usage_even_if_the_client_hangs_up(run, tmp_path):
         "tenant": "default",
     }
     assert (estimated["output_tokens"], estimated["total_tokens"] > 3) == (3, True)
+
+
+def test_an_untested_grpcio_counts_the_same_through_its_public_calls(run):
+    code = "import grpc; from extproc.cli import main; grpc.__version__ = '9.0.0'; main()"
+    gateway = run(Up({"pools": [pool(run(Pod(token_seconds=0.005)))]}, command=[sys.executable, "-c", code]))
+    usage = gateway.settled(gateway.http.post(CHAT, json=chat(stream=True, max_tokens=9)))["usage"]
+    assert (usage["output"], usage["source"]) == (9, "reported")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import grpc
 import pytest
 from envoy_data_plane.envoy.config.core import v3 as core
 from envoy_data_plane.envoy.extensions.filters.http.ext_proc import v3 as settings
@@ -9,6 +10,7 @@ from envoy_data_plane.envoy.service.ext_proc import v3 as service
 from envoy_data_plane.envoy.type import v3 as types
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
+from extproc.envoy.round_trip import TESTED_GRPCIO
 from extproc.envoy.wire.ext_proc_pb2 import DESCRIPTOR
 
 # Types that are the same on the wire.
@@ -41,3 +43,8 @@ def test_the_enums_match_envoys():
         assert {value.name: value.number for value in ours.values}.items() <= {
             member.name: member.value for member in theirs
         }.items()
+
+
+def test_the_locked_grpcio_is_one_that_takes_the_short_round_trip():
+    """After an upgrade, add the new version to TESTED_GRPCIO and see that all other tests still pass."""
+    assert grpc.__version__.startswith(TESTED_GRPCIO)

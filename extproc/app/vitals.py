@@ -17,7 +17,7 @@ def attach(parts: Parts, logs: LogWriter) -> None:
     ProcessCollector(registry=registry)
     for name, help, read in (
         ("extproc_open_requests", "Requests that have not settled.", lambda: gateway.open_exchanges),
-        ("extproc_buffered_request_bytes", "Request bodies held in memory.", lambda: gateway.buffered_bytes),
+        ("extproc_buffered_request_bytes", "Large request bodies in memory.", lambda: gateway.buffered_bytes),
         ("extproc_log_lines_dropped_total", "Lines lost to a slow reader of the log.", lambda: logs.dropped),
         (
             "extproc_config_valid",

@@ -22,7 +22,7 @@ from extproc.exchange.resolution import unusable_body_mode
 Replies = list[bytes]
 Step = Replies | Awaitable[Replies]
 
-# Bodies up to this size are never refused for want of memory.
+# Bodies up to this size are not counted against the memory budget, and never refused for it.
 SMALL_BODY_BYTES = 256 * 1024
 
 _STRIP_OWNED_HEADERS = messages.reply("request", "headers", removing=names.OWNED)
@@ -46,6 +46,10 @@ class RequestSide:
         self._declared: int | None = None
         self._collecting = True
         self._ended = False
+
+    @property
+    def holds_large_body(self) -> bool:
+        return self._reserved > 0
 
     def on_headers(self, headers: dict[str, str], end: bool) -> Step:
         exchange, mode = self._exchange, self._modes.request
@@ -96,7 +100,7 @@ class RequestSide:
         return [messages.REQUEST_TRAILERS]
 
     def on_written(self) -> None:
-        if self._reserved and self._ended:
+        if self._ended:
             self.release()
 
     def release(self) -> None:
@@ -181,7 +185,9 @@ class RequestSide:
         others = gateway.buffered_bytes - self._reserved
         if size > limits.max_body_bytes:
             refusal = too_large(limits.max_body_bytes)
-        elif size > SMALL_BODY_BYTES and others and others + size > limits.max_buffered_bytes:
+        elif size <= SMALL_BODY_BYTES:
+            return
+        elif others and others + size > limits.max_buffered_bytes:
             message = "The gateway is holding too many large requests. Try again shortly."
             refusal = Refusal(503, "overloaded", message, {"retry-after": "1"})
         else:

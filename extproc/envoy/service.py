@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from extproc.config.schema import MIB, Tls
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.request_side import Replies
+from extproc.envoy.round_trip import round_trip_for
 from extproc.envoy.stream import Stream
 from extproc.envoy.wire import ext_proc_pb2 as wire
 from extproc.exchange.gateway import Gateway
@@ -87,29 +88,17 @@ class ProcessorServer:
             await asyncio.sleep(0.01)
 
     async def _process(self, _requests: object, context: _Context) -> None:
-        message = await context.read()
-        if message is _EOF:
+        first = await context.read()
+        if first is _EOF:
             return
-        stream = Stream(self._gateway, message)
+        stream = Stream(self._gateway, first)
         self.open_streams += 1
         try:
-            async with asyncio.timeout(None) as timer:
-                cutoff = None
-                while message is not _EOF:
-                    step, early = stream.handle(message), None
-                    message = None  # it may hold a large body, and the next may be long in coming
-                    if stream.has_deadline and stream.cutoff != cutoff:
-                        cutoff = stream.cutoff
-                        timer.reschedule(
-                            cutoff and asyncio.get_running_loop().time() + cutoff - time.monotonic()
-                        )
-                    if not isinstance(step, list):
-                        step, early = await _wait_unless_client_leaves(step, context)
-                    while step:
-                        await context.write(step.pop(0))
-                    if stream.on_written():
-                        return
-                    message = await (early or context.read())
+            if stream.cutoff is None:
+                await _converse(stream, first, context, None)
+            else:
+                async with asyncio.timeout(None) as timer:
+                    await _converse(stream, first, context, timer)
         except TimeoutError:
             for reply in stream.expire():
                 await context.write(reply)
@@ -119,6 +108,28 @@ class ProcessorServer:
             # Cancellation passes through: grpc.aio leaks memory if a handler swallows it.
             self.open_streams -= 1
             stream.settle()
+
+
+async def _converse(stream: Stream, message: Any, context: _Context, timer: asyncio.Timeout | None) -> None:
+    round_trip, cutoff, has_written = None if timer else round_trip_for(context), None, False
+    while message is not _EOF:
+        step, reading = stream.handle(message), None
+        message = None  # it may hold a large body, and the next may be long in coming
+        if timer and stream.cutoff != cutoff:
+            cutoff = stream.cutoff
+            timer.reschedule(cutoff and asyncio.get_running_loop().time() + cutoff - time.monotonic())
+        if not isinstance(step, list):
+            step, reading = await _wait_unless_client_leaves(step, context)
+        elif round_trip and has_written and len(step) == 1 and not stream.acts_on_write:
+            message = await round_trip(step.pop())
+            message = _EOF if message is None else wire.ProcessingRequest.FromString(message)
+            continue
+        while step:
+            await context.write(step.pop(0))
+            has_written = True
+        if stream.on_written():
+            return
+        message = await (reading or context.read())
 
 
 async def _wait_unless_client_leaves(

@@ -29,7 +29,6 @@ class Stream:
         self._request = RequestSide(gateway, exchange, modes)
         self._response = ResponseSide(gateway, exchange, modes)
         self._answered = False
-        self.has_deadline = exchange.deadline is not None
 
     @property
     def cutoff(self) -> float | None:
@@ -38,6 +37,11 @@ class Stream:
         if deadline is None or (self._response.finished and (watch is None or watch.failure is None)):
             return None
         return deadline + (DEADLINE_GRACE_SECONDS if watch and self._modes.response == STREAMED else 0)
+
+    @property
+    def acts_on_write(self) -> bool:
+        """Whether `on_written` has anything to do this time."""
+        return self._answered or self._response.finished or self._request.holds_large_body
 
     def handle(self, message: wire.ProcessingRequest) -> Step:
         """The replies, or something that gives them once the request has been admitted."""
@@ -84,7 +88,7 @@ class Stream:
         if kind == "response_trailers":
             return self._response.on_trailers()
         if kind == "request_headers":
-            headers, self._headers = self._headers, {}  # credentials need not outlive this step
+            headers, self._headers = self._headers, {}
             return request.on_headers(headers, message.request_headers.end_of_stream)
         if not self._exchange.request.method:  # Envoy is set to skip the headers
             self._exchange.identify({})

@@ -36,7 +36,7 @@ class Gateway:
     on_settled: list[Callable[[Outcome], None]] = field(default_factory=list)
 
     open_exchanges: int = 0
-    buffered_bytes: int = 0  # request bodies on their way in, or waiting
+    buffered_bytes: int = 0  # large request bodies on their way in, or waiting
     parse_failures: Counter[str] = field(default_factory=Counter)  # by reason
     faults: Counter[str] = field(default_factory=Counter)  # our own bugs, by stage
     _unpublished: list[Outcome] = field(default_factory=list)
