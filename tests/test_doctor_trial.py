@@ -89,6 +89,9 @@ def test_in_shadow_mode_the_record_shows_that_it_was_counted(run, sidecar, pods)
     status, output = doctor(envoy.url, sidecar=sidecar)
     assert status == 0
     assert "It was counted" in output and "the sidecar only meters" in output
+    status, output = doctor(envoy.url)
+    assert (status, "unbilled" in output) == (0, False)
+    assert "not checked: trial request: Whether it was billed" in output and "give --admin-url" in output
 
 
 def test_without_the_admin_listener_it_says_what_it_could_not_check(envoy, sidecar, pods):

@@ -88,6 +88,9 @@ class Trial:
                 Finding("ok", SUBJECT, f"It went through the sidecar to {reply.headers[MODEL]}."),
                 not_checked(SUBJECT, f"Whether it was steered and counted: {why_none}"),
             ]
+        if not self.admin_url:
+            text = "Whether it was billed. The sidecar left no mark, which is right only in shadow mode"
+            return [not_checked(SUBJECT, f"{text}: {why_none}")]
         text = "A model answered, but the sidecar left no mark on the request, so it went unbilled."
         return [
             problem(SUBJECT, text, _LOOK_AT_THE_CLUSTER),
