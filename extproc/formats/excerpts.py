@@ -12,6 +12,8 @@ _MEDIA = re.compile(
 _CREDENTIAL = re.compile(
     rb'("(?:authorization(?:_token)?|(?:x-)?api[_-]?key|cookie)"\s*:\s*")(?:[^"\\]++|\\.)++', re.IGNORECASE
 )
+# Every match has one of these, and they are far quicker to look for.
+_CREDENTIAL_WORDS = (b"authorization", b'key"', b'cookie"')
 
 
 def without_media(body: bytes, limit: int) -> bytes:
@@ -27,4 +29,7 @@ def without_media(body: bytes, limit: int) -> bytes:
 
 
 def without_credentials(body: bytes) -> bytes:
+    lowered = body.lower()
+    if not any(word in lowered for word in _CREDENTIAL_WORDS):
+        return body
     return _CREDENTIAL.sub(rb"\1[hidden]", body)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from extproc.config import LiveConfig
 from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Request
-from extproc.formats.excerpts import without_media
+from extproc.formats.excerpts import without_credentials, without_media
 
 # What a record without bodies counts against the byte budget.
 RECORD_BYTES = 4096
@@ -30,12 +30,18 @@ class Query(Struct, frozen=True, kw_only=True):
         return not (self.tenant or self.id or self.state)
 
 
+class Excerpt(Body, frozen=True):
+    """What is kept of a body. Hiding a credential changes its length too, so that cannot tell of a cut."""
+
+    is_cut: bool = False
+
+
 @dataclass(slots=True)
 class Entry:
     request: Request
     model: str
-    prompt: Body | None = None
-    reply: Body | None = None
+    prompt: Excerpt | None = None
+    reply: Excerpt | None = None
     outcome: Outcome | None = None
 
     @property
@@ -116,10 +122,14 @@ class Recorder:
 
         return matches
 
-    def _cut(self, body: Body, room: int) -> Body:
+    def _cut(self, body: Body, room: int) -> Excerpt:
         settings = self._config.current.recorder
         limit = min(room, settings.max_body_bytes, settings.max_bytes // 4)
-        return body if len(body.data) <= limit else replace(body, data=without_media(body.data, limit))
+        start = body.data if len(body.data) <= limit else without_media(body.data, limit)
+        safe = without_credentials(start)
+        return Excerpt(
+            safe[:limit], body.size, body.is_event_stream, len(start) < body.size or len(safe) > limit
+        )
 
     def _add(self, entry: Entry) -> None:
         self._entries[entry.request.id] = entry

@@ -3,10 +3,9 @@
 import json
 from typing import Any
 
-from extproc.domain.values import Body
 from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.reassembly import reassemble
-from extproc.usage.recorder import Entry
+from extproc.usage.recorder import Entry, Excerpt
 
 Record = dict[str, Any]
 BODY_FIELDS = ("request", "response", "error")
@@ -51,14 +50,16 @@ def to_record(entry: Entry, with_bodies: bool) -> Record:
     if with_bodies and entry.reply and outcome:
         data = entry.reply.data
         if entry.reply.is_event_stream and (whole := reassemble(data, request.dialect, outcome.usage)):
-            data = json.dumps(whole, ensure_ascii=False).encode(errors="backslashreplace")
+            # A tool call's arguments came in pieces, and only now have keys to be known by.
+            data = without_credentials(
+                json.dumps(whole, ensure_ascii=False).encode(errors="backslashreplace")
+            )
         text, record["response_truncated"] = _show(entry.reply, data)
         record |= {"error" if outcome.status >= 400 else "response": text, "response_bytes": entry.reply.size}
     return record
 
 
-def _show(body: Body, data: bytes) -> tuple[str, bool]:
+def _show(body: Excerpt, data: bytes) -> tuple[str, bool]:
     """The text, and whether any of it is missing."""
     shown = without_media(data, len(data))
-    truncated = len(body.data) < body.size or len(shown) < len(data)
-    return without_credentials(shown).decode(errors="replace"), truncated
+    return shown.decode(errors="replace"), body.is_cut or len(shown) < len(data)
