@@ -21,8 +21,9 @@ IDLE_INTERVAL_SECONDS = 2
 MODELS_INTERVAL_SECONDS = 10
 RETRY_SECONDS = 1
 TIMEOUT_SECONDS = 3
-# In a large fleet, busy endpoints are read less often, to keep to about this rate.
-LOAD_PROBES_PER_SECOND = 100
+# In a large fleet, busy endpoints are read less often, to keep to about these rates.
+BUSY_PROBES_PER_SECOND = 50
+QUEUEING_PROBES_PER_SECOND = 100  # requests may be waiting on their next reading
 MAX_PROBES_PER_TICK = 16
 # How long past its time we wait for the replica that should probe an endpoint, before we do it ourselves.
 STAND_IN_SECONDS = 2
@@ -111,17 +112,15 @@ class Prober:
     def _due(self, now: float) -> list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]]:
         # An endpoint that gave no reading is asked at the idle rate, whatever it is doing.
         busy = {endpoint for endpoint in self._schedules if endpoint.load and self._is_busy(endpoint)}
-        busy_interval = min(
-            IDLE_INTERVAL_SECONDS, max(BUSY_INTERVAL_SECONDS, len(busy) / LOAD_PROBES_PER_SECOND)
-        )
+        queueing = {endpoint for endpoint in busy if endpoint.load and endpoint.load.waiting}
+        intervals = dict.fromkeys(busy, _interval(len(busy) / BUSY_PROBES_PER_SECOND))
+        intervals |= dict.fromkeys(queueing, _interval(len(queueing) / QUEUEING_PROBES_PER_SECOND))
         due: list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]] = []
         for endpoint, (models, load) in self._schedules.items():
             retry = min(RETRY_SECONDS * models.failures, MODELS_INTERVAL_SECONDS)
             if self._is_due(endpoint, models, now - (retry or MODELS_INTERVAL_SECONDS)):
                 due.append((models, self._probe_models, endpoint))
-            if self._is_due(
-                endpoint, load, now - (busy_interval if endpoint in busy else IDLE_INTERVAL_SECONDS)
-            ):
+            if self._is_due(endpoint, load, now - intervals.get(endpoint, IDLE_INTERVAL_SECONDS)):
                 due.append((load, self._probe_load, endpoint))
         return due
 
@@ -183,3 +182,7 @@ class Prober:
                 return bytes(page)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ProbeFailed(str(error) or f"{path} timed out") from None
+
+
+def _interval(seconds: float) -> float:
+    return min(IDLE_INTERVAL_SECONDS, max(BUSY_INTERVAL_SECONDS, seconds))
