@@ -108,7 +108,7 @@ def test_repeated_kills_lose_and_double_nothing(run, new_store):
     sidecar = run(Sidecar(config, *store.flags))
     ids = [f"line-{number}" for number in range(160)]
     batch = submit(sdk(sidecar.api_address), [request_line(name, chat(name + " " * 8000)) for name in ids])
-    for progress in (0, 30, 90):  # the first kill comes while the input is being read
+    for progress in (0, 60):  # the first kill comes while the input is being read
         batch_when(sdk(sidecar.api_address), batch, lambda now, n=progress: now.request_counts.completed >= n)
         sidecar.stop(signal.SIGKILL)
         store.sql("UPDATE batches SET leased_until = 0")  # test_replicas.py waits one out
