@@ -1,6 +1,7 @@
 """Reads Envoy's messages and builds our replies, which leave here already serialised."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Literal
 
 from extproc.envoy.wire import ext_proc_pb2 as wire
@@ -73,6 +74,26 @@ def reply(
     if reroute:
         common.clear_route_cache = True
     return _serialise(message, metadata)
+
+
+def steer(
+    phase: Phase, setting: tuple[tuple[str, str], ...], removing: tuple[str, ...], body: bytes | None
+) -> bytes:
+    headers = dict(setting)
+    destination = headers.get(DESTINATION)
+    return reply(
+        "request",
+        phase,
+        setting=headers,
+        removing=removing,
+        body=body,
+        metadata={LB_NAMESPACE: {DESTINATION: destination}} if destination else None,
+        reroute=destination is not None,  # the pool header selects the route
+    )
+
+
+# With no body, the same few replies go out again and again.
+cached_steer = lru_cache(1024)(steer)
 
 
 def duplex_body(

@@ -157,16 +157,8 @@ class RequestSide:
             edited = None
         elif edited is not None and self._declared is not None and self._modes.request == BUFFERED:
             setting["content-length"] = str(len(edited))
-        destination = setting.get(names.DESTINATION)
-        return messages.reply(
-            "request",
-            phase,
-            setting=setting,
-            removing=removing,
-            body=edited,
-            metadata={messages.LB_NAMESPACE: {names.DESTINATION: destination}} if destination else None,
-            reroute=destination is not None,  # the pool header selects the route
-        )
+        build = messages.cached_steer if edited is None else messages.steer
+        return build(phase, tuple(setting.items()), tuple(removing), edited)
 
     def _edit(self, body: bytes) -> bytes:
         return self._exchange.upstream_body(body, self._modes.shows_whole_response)

@@ -38,6 +38,7 @@ class ReplyWatch:
         self.failure: Refusal | None = None  # we ended the stream with this error
         self._api, self._ask = api, ask
         self._problem = ""
+        self._final_usage: Usage | None = None
         self._labelled_stream = "event-stream" in headers.get("content-type", "").lower()
         self._opaque = False
         self._keep_bytes, self._kept, self._size = keep_bytes, bytearray(), 0
@@ -94,6 +95,11 @@ class ReplyWatch:
         return ending
 
     def usage(self) -> Usage | None:
+        usage = self._final_usage or self._usage_so_far()
+        self._final_usage = usage if self.ended else None
+        return usage
+
+    def _usage_so_far(self) -> Usage | None:
         if not self._api.billed or self.status >= 300:
             return None
         output = self.reader.output_estimate if self.reader and self._api.generates_text else 0

@@ -68,6 +68,8 @@ class ChatReading(Reading):
         return isinstance(reply.usage, dict) and not choices and not reply.error
 
     def counts(self) -> Counts:
+        if len(self._by_choice) < 2:
+            return {**next(iter(self._by_choice.values()), {}), **self._total}
         sums: Counter[str] = Counter()
         prompts = set()
         for index, counts in self._by_choice.items():
