@@ -139,6 +139,7 @@ def test_spend_is_limited_at_the_models_price(gateway):
     statuses = [ask(gateway, "payer", max_tokens=30).status_code for _ in range(4)]
     assert statuses == [200, 200, 200, 429]
     assert gateway.metric("extproc_cost_total", tenant="payer") == pytest.approx(3 * 309e-6)
+    assert ask(gateway, "payer", max_tokens=30, model=None).status_code == 429
 
 
 def test_a_limit_added_by_a_reload_counts_earlier_usage(gateway):

@@ -194,3 +194,13 @@ def test_a_fault_in_reading_costs_the_client_no_byte(monkeypatch, reply):
     monkeypatch.setattr(ChatReading, "read", lambda *_: 1 / 0)
     watched, out = watch(cut(reply, [5, 30]), edits=ALL_EDITS)
     assert (out, watched.problem) == (reply, "fault")
+
+
+@pytest.mark.parametrize("size", [1000, 10**7])
+def test_usage_between_two_long_arrays_is_found(size):
+    counts = usage(30, 40, prompt_tokens_details={"cached_tokens": 5, "multimodal_tokens": {"image": 1}})
+    logprobs = [{"7": {"logprob": -1.5, "decoded_token": "usage"}}] * 90_000
+    reply = {"choices": [{"logprobs": logprobs}], "usage": counts, "prompt_logprobs": logprobs}
+    body = json.dumps(reply).encode()
+    watched, out = watch(body[at : at + size] for at in range(0, len(body), size))
+    assert (watched.usage(), watched.problem, out == body) == (Usage(30, 40, 5), "", True)

@@ -88,6 +88,22 @@ def test_any_prompt_is_read(fields, prompts):
     assert ask.choices == prompts
 
 
+@pytest.mark.parametrize(
+    ("dialect", "fields", "limit"),
+    [
+        ("chat", {"max_tokens": None, "max_completion_tokens": 5}, 5),
+        ("chat", {"max_tokens": 1, "n_predict": 5}, 5),
+        ("chat", {"max_tokens": 1, "n_predict": -1}, None),
+        ("chat", {"n_predict": 1, "max_output_tokens": 1}, None),
+        ("completions", {"max_completion_tokens": 1}, None),
+        ("responses", {"max_tokens": 1}, None),
+        ("responses", {"max_output_tokens": 5}, 5),
+    ],
+)
+def test_a_key_that_the_server_may_ignore_is_no_output_limit(dialect, fields, limit):
+    assert read_request(json.dumps(fields).encode(), dialect).max_tokens == limit
+
+
 def test_an_image_is_not_estimated_by_its_size():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 1_000_000}}
     ask = read_request(json.dumps({"messages": [{"content": [image]}]}).encode())

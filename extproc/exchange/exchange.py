@@ -218,7 +218,7 @@ class Exchange:
             self._prompt = Body(body[: self._config.recorder.max_body_bytes], len(body))
         self.request = replace(self.request, body_bytes=len(body))
         try:
-            self._ask = ask = read_request(body)
+            self._ask = ask = read_request(body, self.api.dialect)
         except InvalidJson as error:
             if not self.api.takes_json or (self._may_be_opaque and not self._config.enforcing):
                 return False

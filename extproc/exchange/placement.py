@@ -119,7 +119,9 @@ class Placement:
             (ask.max_tokens or config.requests.default_max_tokens) * ask.choices if api.generates_text else 0
         )
         estimate = Usage(ask.prompt_tokens if api.billed else 0, output, source="estimated")
-        cost = cost_of(estimate, request.served_model, config, gateway.catalog)
+        # A request that names no model is billed for the one that answers, which may be the dearest.
+        models = [request.served_model] if request.served_model else config.prices_by_model
+        cost = max((cost_of(estimate, model, config, gateway.catalog) for model in models), default=0)
         self.reservation = await gateway.limiter.reserve(request, estimate, cost)
         self._ticket = submit()
         if not self._take_decision():

@@ -1,7 +1,8 @@
 """Reads a reply that is one JSON object.
 
 Past a size limit only its two ends are kept. A reply that large is one long array, such as embeddings, and
-its model and usage stand before or after it.
+its model and usage stand before or after it. Only usage is also looked for in between: vLLM puts it after the
+choices and before the prompt's log probabilities.
 """
 
 import re
@@ -15,6 +16,7 @@ END_BYTES = 16 * 1024
 
 _TEXT = text_pattern("content", "text", "reasoning", "reasoning_content", "arguments", "thinking")
 _AFTER_ARRAY = re.compile(rb'\]\s*,(?=\s*")')
+_USAGE = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
 
 
 class JsonReader(ReplyReader):
@@ -23,11 +25,14 @@ class JsonReader(ReplyReader):
         self._editing = bool(edits.alias)
         self._kept = bytearray()
         self._oversize = False
+        self._passed_usage = b""
 
     def feed(self, chunk: bytes) -> bytes:
         self._kept += chunk
         released = b""
         if self._oversize or len(self._kept) > MAX_WHOLE_BYTES:
+            for match in _USAGE.finditer(self._kept):
+                self._passed_usage = match[0]
             released = bytes(self._kept[:-END_BYTES])
             del self._kept[:-END_BYTES]
             if not self._oversize:
@@ -39,6 +44,8 @@ class JsonReader(ReplyReader):
         kept = bytes(self._kept)
         self._kept.clear()
         edited = self._read_end(kept) if self._oversize else self._read(kept)
+        if self._passed_usage and not self.reading.reports:
+            self._read(b"{%s}" % self._passed_usage)
         if edited is None or (self._oversize and not self.reading.reports):
             self.problem = self.problem or ("oversize" if self._oversize else "invalid_json")
         if not self.reading.reports:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from extproc.domain.values import Dialect
 from extproc.formats.jsonbytes import fields, members, set_member, small_value, text
 
 BYTES_PER_TOKEN = 4
@@ -19,6 +20,13 @@ MAX_PROMPTS_COUNTED = 10_000
 # In the order that chat templates lay them out, which is the order that a prefix cache sees.
 _PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
 _OUTPUT_LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+# The keys that every server obeys. One that a server may ignore can raise our idea of the limit, not set it.
+_BINDING_KEYS = {
+    "chat": ("max_tokens", "max_completion_tokens"),
+    "completions": ("max_tokens",),
+    "messages": ("max_tokens",),
+    "responses": ("max_output_tokens",),
+}
 _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
 ).union(("repetition_penalty", "logprobs", *_OUTPUT_LIMIT_KEYS))
@@ -55,13 +63,12 @@ class Ask(Struct, kw_only=True):
         return self.choices_per_prompt * self.prompts
 
 
-def read_request(body: bytes) -> Ask:
+def read_request(body: bytes, dialect: Dialect = "plain") -> Ask:
     """Raises InvalidJson unless the body is a JSON object."""
     found = fields(body)
     settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}
-    output_limits = [_count(value) or 0 for key, value in settings.items() if key in _OUTPUT_LIMIT_KEYS]
     prompt = [memoryview(found[key]) for key in _PROMPT_KEYS if key in found]
     return Ask(
         model=text(small_value(found.get("model")), 512),
@@ -70,7 +77,7 @@ def read_request(body: bytes) -> Ask:
         wants_running_usage=_flag(options.get("continuous_usage_stats")),
         choices_per_prompt=_count(settings.get("n", 1)) or 1,
         prompts=_count_prompts(found.get("prompt")),
-        max_tokens=max(output_limits, default=0) or None,
+        max_tokens=_output_limit(settings, dialect),
         prompt=prompt,
         prompt_tokens=sum(map(estimate_tokens, prompt)),
         cache_salt=bytes(found.get("cache_salt", b"")),
@@ -123,6 +130,12 @@ def _count(value: Any) -> int | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return min(number, MAX_COUNT) if number > 0 else None
+
+
+def _output_limit(settings: dict[str, Any], dialect: Dialect) -> int | None:
+    given = {key: _count(settings[key]) or 0 for key in _OUTPUT_LIMIT_KEYS if settings.get(key) is not None}
+    binds = any(key in given for key in _BINDING_KEYS.get(dialect, _OUTPUT_LIMIT_KEYS))
+    return max(given.values()) if binds and all(given.values()) else None  # llama.cpp reads -1 as no limit
 
 
 def _count_prompts(prompt: Raw | None) -> int:
