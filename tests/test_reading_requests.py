@@ -58,6 +58,7 @@ def test_splicing_agrees_with_the_standard_library_and_keeps_other_bytes(pairs, 
         (b'{"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
         (json.dumps(dict.fromkeys(range(2000))).encode(), "top-level keys"),
         (b'{"a": [NaN' + b",[]" * 600_000 + b"]}", "over 500000 values"),
+        (b'{"background": 1.' + b"0" * 70_000 + b"}", "`background` is over 65536 bytes"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -41,7 +41,8 @@ def test_the_contracts_metrics_and_the_log_line(run):
     assert gateway.metric("extproc_event_loop_lag_seconds_count") > 0
 
     gateway.reload({"pools": [pool(pod)], "log": {"text": True}})
-    line = gateway.settled(gateway.http.post(CHAT, json=body))
+    line = gateway.settled(gateway.http.post(CHAT, json=body | {"tools": [{"authorization": "hunter2"}]}))
+    assert "hunter2" not in line["request_body"]
     assert ("a secret prompt" in line["request_body"], "comes" in line["response_body"]) == (True, True)
 
 

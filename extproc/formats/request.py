@@ -10,7 +10,15 @@ import msgspec
 from msgspec import Raw, Struct
 
 from extproc.domain.values import Dialect
-from extproc.formats.jsonbytes import fields, members, set_member, small_value, text
+from extproc.formats.jsonbytes import (
+    MAX_SMALL_VALUE_BYTES,
+    InvalidJson,
+    fields,
+    members,
+    set_member,
+    small_value,
+    text,
+)
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_MEDIA_ITEM = 1000
@@ -30,6 +38,8 @@ _BINDING_KEYS = {
 _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
 ).union(("repetition_penalty", "logprobs", *_OUTPUT_LIMIT_KEYS))
+# Too long for us to read, as 8.000… can be, one of these would still bind the server.
+_GUARDED_KEYS = frozenset(("stream", "background", "n", *_OUTPUT_LIMIT_KEYS))
 # vLLM reads flags as pydantic does.
 _TRUE_WORDS = ("true", "1", "on", "t", "y", "yes")
 
@@ -66,6 +76,9 @@ class Ask(Struct, kw_only=True):
 def read_request(body: bytes, dialect: Dialect = "plain") -> Ask:
     """Raises InvalidJson unless the body is a JSON object."""
     found = fields(body)
+    for key in _GUARDED_KEYS.intersection(found) if len(body) > MAX_SMALL_VALUE_BYTES else ():
+        if len(found[key]) > MAX_SMALL_VALUE_BYTES:
+            raise InvalidJson(f"`{key}` is over {MAX_SMALL_VALUE_BYTES} bytes")
     settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}

@@ -6,6 +6,7 @@ import structlog
 
 from extproc.config import LiveConfig
 from extproc.domain.values import Outcome
+from extproc.formats.excerpts import without_credentials
 
 log = structlog.get_logger()
 
@@ -42,5 +43,5 @@ def log_request(config: LiveConfig, outcome: Outcome) -> None:
     }
     if settings.text:
         for name, body in (("request_body", outcome.prompt), ("response_body", outcome.reply)):
-            line[name] = body and body.data.decode("utf-8", "replace")
+            line[name] = body and without_credentials(body.data).decode("utf-8", "replace")
     log.info("request", **line)

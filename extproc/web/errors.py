@@ -13,6 +13,8 @@ async def refusals_as_json(request: web.Request, handler: Handler) -> web.Stream
         return await handler(request)
     except web.HTTPClientError as error:
         refusal = Refusal(error.status, error.reason.lower().replace(" ", "_"), f"{error.reason}.")
+    except web.RequestPayloadError:
+        refusal = Refusal(400, "invalid_body", "The request body is cut short, or not encoded as it says.")
     except Refusal as error:
         refusal = error
     return web.Response(

@@ -159,6 +159,12 @@ def test_bad_order_is_refused_at_create(client):
         assert refused.value.status_code == status
 
 
+def test_order_that_is_not_encoded_as_it_says_is_a_400(gateway, client):
+    headers = {"authorization": f"Bearer {client.api_key}", "content-encoding": "gzip"}
+    reply = gateway.http.post("/v1/batches", content=b"{}", headers=headers)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_body")
+
+
 def test_server_errors_keep_their_status_and_body_and_passing_faults_are_retried(client, pod):
     faults = {
         "refused": [json_reply(b'{\n "error": {"message": "no\xe2\x80\xa8"}\n}', 400)],
