@@ -64,7 +64,8 @@ class Sender:
         except Refusal as refusal:
             error = exchange.refuse(refusal)
             exchange.settle()
-            if refusal.status == 503 or "retry-after" in refusal.headers:
+            may_pass = refusal.status == 503 or "retry-after" in refusal.headers
+            if may_pass and refusal.headers.get("x-should-retry") != "false":
                 return Attempt(None, may_pass=True, retry_after=float(refusal.headers.get("retry-after", 1)))
             return Attempt(replied(line, refusal.status, exchange.request.id, error))
         except BaseException:

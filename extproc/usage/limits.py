@@ -177,7 +177,8 @@ def _refusal(standing: Standing, headers: dict[str, str], config: LiveConfig) ->
     if standing.wait == math.inf:
         advice = " Shorten the prompt or lower `max_tokens`." if standing.limit else ""
         message = f"This request needs {amount(standing.claim.need)}, and the whole limit is {limit}.{advice}"
-        return Refusal(429, "request_exceeds_limit", message, headers | {"x-should-retry": "false"})
+        hints = {"retry-after": str(standing.reset), "x-should-retry": "false"}
+        return Refusal(429, "request_exceeds_limit", message, headers | hints)
     wait = int(standing.wait)
     message = f"The limit of {limit} leaves no room for this request. Try again in {_duration(wait)}."
     return Refusal(429, "rate_limit_exceeded", message, headers | {"retry-after": str(wait)})
