@@ -104,3 +104,15 @@ def test_an_installed_copy_serves_and_meters(run, tmp_path, source):
     gateway = run(Up({}, *flags, command=[tmp_path / "venv/bin/extproc"], env={"PATH": "/usr/bin:/bin"}))
     gateway.settled(gateway.http.post("/v1/chat/completions", json=chat(stream=True, max_tokens=9)))
     assert gateway.metric("extproc_tokens_total", type="output", source="reported") == 9
+
+
+def test_check_warns_of_a_tenant_that_nobody_can_be(tmp_path):
+    (tmp_path / "config.yaml").write_text("tenants: [{name: acme, priority: 1}, {name: default}]")
+    result = extproc("check", tmp_path / "config.yaml")
+    assert (result.returncode, "no request can come from acme:" in result.stderr) == (0, True)
+
+
+def test_up_without_a_data_dir_has_batches_and_says_that_they_will_not_last(run):
+    gateway = run(Up({}, "--endpoint", run(Pod()).address))
+    assert gateway.http.get("/v1/batches").json()["data"] == []
+    assert wait_for(lambda: "only until exit" in gateway.output())

@@ -129,6 +129,11 @@ def test_enforcing_refuses_background_responses(gateway):
     assert code_of(reply) == (400, "background_not_supported")
 
 
+def test_a_tenant_cannot_choose_a_responses_id(gateway):
+    reply = gateway.http.post("/v1/responses", json={"model": "m", "request_id": "r"}, headers=signed("acme"))
+    assert code_of(reply) == (400, "request_id_not_supported")
+
+
 def test_enforcing_refuses_a_mode_that_hides_the_request(gateway, pod, run):
     def hide_body(manager, _clusters):
         processor_of(manager)["processing_mode"]["request_body_mode"] = "NONE"

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from extproc.cli.common import AdminToken, option, plain_errors
-from extproc.config import LiveConfig, load_config
+from extproc.config import Config, LiveConfig, load_config
 from extproc.config.schema import DEFAULT_NAME
 from extproc.telemetry import configure_logs
 
@@ -83,10 +84,15 @@ def up(
 
     async def announce(gateway: str, admin: str) -> bool:
         typer.echo(f"Gateway: http://{gateway}/v1\nConsole: http://{admin}/", err=True)
+        if live.current.data_dir == scratch:
+            typer.echo("Usage and batches last only until exit. Give --data-dir to keep them.", err=True)
         return False
 
-    with plain_errors():
+    with plain_errors(), tempfile.TemporaryDirectory(prefix="extproc-data-") as scratch:
         live = _live_config(config, _overrides(context) | _UNDER_UP)
+        if not (live.current.data_dir or live.current.database):
+            live.overrides["dataDir"] = scratch
+            live.replace(replace(live.current, data_dir=scratch))
         process.run(run_up(live, configure_logs(live.current.log.level), announce))
 
 
@@ -113,6 +119,14 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
     for title, entries in (("pools", config.pools), ("aliases", config.models), ("tenants", config.tenants)):
         typer.echo(f"{title}: {', '.join(entry.name for entry in entries) or 'none'}")
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
+    _warn_of_unreachable_tenants(config)
+
+
+def _warn_of_unreachable_tenants(config: Config) -> None:
+    if names := config.unreachable_tenants:
+        typer.echo(
+            f"warning: no request can come from {', '.join(names)}: set `keys` or `tenantHeader`", err=True
+        )
 
 
 def _overrides(context: typer.Context) -> dict[str, Any]:
@@ -130,4 +144,6 @@ def _camel(name: str) -> str:
 
 
 def _live_config(path: Path | None, overrides: dict[str, Any]) -> LiveConfig:
-    return LiveConfig(load_config(path, overrides), path, overrides)
+    config = load_config(path, overrides)
+    _warn_of_unreachable_tenants(config)
+    return LiveConfig(config, path, overrides)

@@ -291,5 +291,14 @@ class Config(Section, frozen=True):
         limited = any(rules.limits for rules in (self.tenant_defaults, *self.tenants))
         return not self.meter_only and (self.identifies_tenants or limited or bool(self.prices))
 
+    @property
+    def unreachable_tenants(self) -> list[str]:
+        """Those that no request can be identified as, so that their limits never apply."""
+        if self.tenant_header:
+            return []
+        return [
+            each.name for each in self.tenants if not each.keys and (self.keys or each.name != DEFAULT_NAME)
+        ]
+
     def rules_for(self, tenant: str) -> TenantRules:
         return self.tenants_by_name.get(tenant, self.tenant_defaults)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable
+from contextlib import nullcontext
 from typing import Any
 
 import grpc
@@ -92,13 +93,13 @@ class ProcessorServer:
         if first is _EOF:
             return
         stream = Stream(self._gateway, first)
+        timer = None if stream.cutoff is None else asyncio.timeout(None)
+        conversation = _converse(stream, first, context, timer)
+        del first  # it has the client's key
         self.open_streams += 1
         try:
-            if stream.cutoff is None:
-                await _converse(stream, first, context, None)
-            else:
-                async with asyncio.timeout(None) as timer:
-                    await _converse(stream, first, context, timer)
+            async with timer or nullcontext():
+                await conversation
         except TimeoutError:
             for reply in stream.expire():
                 await context.write(reply)

@@ -36,6 +36,9 @@ def check_ask(gateway: Gateway, tenant: str, api: Api, ask: Ask, body: bytes | N
     catalog = gateway.catalog
     if api.takes_json and ask.model and not (catalog.knows(ask.model) or catalog.serving(ask.model)):
         raise _no_such_model(ask.model)
+    if ask.chooses_id and api.operation == "responses" and config.identifies_tenants:
+        message = "`request_id` could name another tenant's response, so this gateway does not take it."
+        raise Refusal(400, "request_id_not_supported", message)
     if ask.background and config.enforcing:
         message = "Background responses report no usage, so this gateway does not take them."
         raise Refusal(400, "background_not_supported", message)

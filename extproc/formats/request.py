@@ -66,6 +66,7 @@ class Ask(Struct, kw_only=True):
     cache_salt: bytes = b""
     previous_response_id: str = ""
     background: bool = False
+    chooses_id: bool = False  # vLLM lets a request name its own response
     parameters: dict[str, Any] = {}
 
     @property
@@ -96,6 +97,7 @@ def read_request(body: bytes, dialect: Dialect = "plain") -> Ask:
         cache_salt=bytes(found.get("cache_salt", b"")),
         previous_response_id=text(small_value(found.get("previous_response_id"))),
         background=_flag(small_value(found.get("background"))),
+        chooses_id="request_id" in found,
         parameters={key: value for key, value in settings.items() if _is_plain_number(value)},
     )
 
