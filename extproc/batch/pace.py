@@ -22,6 +22,7 @@ LIVE_FOR_SECONDS = 10
 FIRST_LINES = 8
 LINES_BESIDE_LIVE = 8
 PROMPT_TOKENS_A_SECOND_BESIDE_LIVE = 4000
+MAX_SLOWDOWN_FOR_LONG_PROMPTS = 4
 # For an engine that does not report its queue.
 BLIND_LINES, BLIND_LINES_BESIDE_LIVE = 16, 2
 MAX_BYTES_IN_FLIGHT = 64 * MIB
@@ -77,7 +78,9 @@ class Pace:
         share.flights[flight] = None
         share.peak = max(share.peak, len(share.flights))
         uncached = flight.pick.prompt_tokens - flight.pick.matched_tokens
-        share.next_line_at = now + uncached / PROMPT_TOKENS_A_SECOND_BESIDE_LIVE
+        gap = uncached / PROMPT_TOKENS_A_SECOND_BESIDE_LIVE
+        # A longer prefill is both more likely to be in the way and longer to wait for.
+        share.next_line_at = now + gap * min(max(1, gap), MAX_SLOWDOWN_FOR_LONG_PROMPTS)
         self.lines, self._bytes = self.lines + 1, self._bytes + flight.size
         try:
             yield

@@ -121,6 +121,21 @@ def test_repeated_kills_lose_and_double_nothing(run, new_store):
     assert row["input_tokens"] == batch.usage.input_tokens == reported
 
 
+def test_two_sidecars_share_one_sqlite_store_during_an_upgrade(run, tmp_path):
+    pod, store = run(Pod(first_token_seconds=0.05)), Store(directory=tmp_path)
+    config = {"pools": [pool(pod)], "batches": {"maxConcurrentLines": 2}}
+    old, new = (run(Up(config, *store.flags, wait=False)) for _ in range(2))
+    for gateway in (old, new):
+        gateway.wait_until_ready()
+        infer(gateway, 3)
+    batch = submit(sdk(old.address), [request_line(str(number)) for number in range(60)])
+    batch_when(sdk(new.address), batch, lambda now: now.request_counts.completed)
+    assert old.stop() == 0
+    assert len(finish(sdk(new.address), batch)[1]) == 60
+    wait_until_written(new)
+    assert usage_of(new)["requests"] == 66
+
+
 @pytest.fixture
 def impatient():
     """The command, with a backoff short enough to run out in a test."""
