@@ -19,7 +19,7 @@ from bench.overhead.subjects import ALIAS, Subject
 Figures = dict[str, float]
 
 STREAMS, CHUNKS, CHUNK_GAP_MS = 80, 150, 20
-SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 1500, 150, 4
+SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 3000, 500, 4
 LARGE_PROMPT_BYTES = 400_000  # about 100,000 tokens
 OPEN_STREAMS = 5000
 IDLE_SECONDS = 10
@@ -91,7 +91,7 @@ async def chunks(client: Client, **fields: Any) -> Figures:
 async def requests(client: Client, bodies: list[bytes]) -> Figures:
     """CPU with several clients at once, then latency with one."""
     figures: Figures = {}
-    busy, alone = bodies[: len(bodies) // 2], bodies[len(bodies) // 2 :]
+    alone, busy = bodies[: len(bodies) // 3], bodies[len(bodies) // 3 :]
     with cpu_for_each(client.subject, len(busy), figures):
         await client.send_all(busy, CLIENTS)
     percentiles = statistics.quantiles(await client.send_all(alone, 1), n=100)

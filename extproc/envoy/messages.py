@@ -119,9 +119,8 @@ def immediate(status: int, headers: Mapping[str, str], body: bytes, details: str
 
 def _set_headers(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
-        option = mutation.set_headers.add()
-        option.append_action = _OVERWRITE
-        option.header.key, option.header.raw_value = name, value.encode()
+        header = mutation.set_headers.add(append_action=_OVERWRITE).header
+        header.key, header.raw_value = name, value.encode()
 
 
 def _serialise(message: wire.ProcessingResponse, metadata: Metadata | None) -> bytes:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 # Small blocks tell short prompts apart, and large ones keep long prompts cheap. Past 4 MiB nothing is hashed.
-_BLOCK_BYTES = [256] * 4 + [512] * 6 + [1024] * 4 + [2048] * 28 + [4096] * 112 + [16384] * 224
+_BLOCK_BYTES = [256] * 4 + [512] * 6 + [1024] * 4 + [2048] * 28 + [4096] * 16 + [16384] * 248
 _OFFSETS = list(accumulate(_BLOCK_BYTES, initial=0))
 
 

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import count, islice
+from itertools import compress, count, islice
 
 from msgspec import Struct
 
@@ -68,15 +68,15 @@ class Router:
 
         ranks = self._ranks(demand, candidates, accounts, now)
         order = sorted(zip(ranks, map(sum, terms), iter(random.random, None), count()))
-        shown = tuple(
+        shown = [
             Candidate(
                 candidates[at].address,
                 cost,
                 quote.matched_tokens(accounts[at]),
-                {name: term for name, term in zip(names, terms[at], strict=False) if term},
+                dict(compress(zip(names, terms[at], strict=False), terms[at])),  # those that are not 0
             )
             for _, cost, _, at in order[:CANDIDATES_SHOWN]
-        )
+        ]
         best = candidates[order[0][-1]]
         rest = (candidates[at] for rank, _, _, at in order[1:] if rank < _EJECTED or rank == order[0][0])
         fallbacks = islice((other.address for other in rest if other.pool == best.pool), settings.fallbacks)
@@ -89,7 +89,7 @@ class Router:
             demand.prompt_tokens,
             matched,
             len(order),
-            shown,
+            tuple(shown),
         )
         return self._lease(demand, best, pick)
 
