@@ -81,8 +81,8 @@ async def demo(overrides: dict[str, Any], logs: LogWriter, once: bool) -> None:
 def _print_welcome(metrics: str, gateway: str, admin: str) -> None:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for family in text_string_to_metric_families(metrics):
-        if family.name in ("extproc_requests", "extproc_tokens"):
-            for sample in family.samples:
+        for sample in family.samples:
+            if sample.name in ("extproc_requests_total", "extproc_tokens_total"):
                 counts[sample.labels["model"]][sample.labels.get("type", "requests")] += int(sample.value)
     columns = ("requests", "input", "cached_input", "output")
     table = Table("model", *columns, title="Requests and tokens (simulated servers, real Envoy)")
