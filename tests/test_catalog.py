@@ -12,7 +12,7 @@ from extproc.fleet.endpoint import Member
 from extproc.fleet.registry import Fleet
 from tests.harness.captures import cut
 from tests.harness.pods import JSON, Pod, Script, json_reply
-from tests.harness.product import Sidecar, Up, chat, pool
+from tests.harness.product import Envoy, Sidecar, Up, chat, pool
 from tests.harness.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -179,6 +179,23 @@ def test_a_model_stays_known_while_its_pods_restart_but_not_once_unloaded():
     assert not catalog.knows("m")
 
 
+def answers_afresh(gateway, model):
+    """On a new connection: an old one keeps the routes that it began with."""
+    return gateway.http.post(CHAT, json=chat(model=model), headers={"connection": "close"}).is_success
+
+
+def test_a_new_pool_serves_even_if_envoy_reads_its_route_before_its_cluster(run):
+    first, second = run(Pod(["m"])), run(Pod(["n"]))
+    sidecar = run(Sidecar({"pools": [pool(first), pool(second, name="second")]}))
+    envoy = run(Envoy([sidecar], {"default": [first.address]}))
+    both = {"default": [first.address], "second": [second.address]}
+    envoy.configure([sidecar], both, lambda _manager, clusters: clusters.pop())
+    wait_for(lambda: envoy.admin("/stats?filter=lds.update_attempt").split()[-1] == "2")
+    envoy.configure([sidecar], both)
+    wait_for(lambda: answers_afresh(envoy, "n"), 10)
+    assert second.received
+
+
 def test_a_reload_adds_a_pool_and_a_bad_edit_keeps_the_old_config(run):
     first, second = run(Pod(["m"])), run(Pod(["n"]))
     gateway = run(Up({"pools": [pool(first)]}))
@@ -187,9 +204,7 @@ def test_a_reload_adds_a_pool_and_a_bad_edit_keeps_the_old_config(run):
         "models": [{"name": "a", "targets": [{"model": "n"}]}],
     }
     gateway.reload(good)
-    wait_for(
-        lambda: gateway.http.post(CHAT, json=chat(model="a"), headers={"connection": "close"}).is_success
-    )
+    wait_for(lambda: answers_afresh(gateway, "a"), what=gateway.output)
 
     gateway.write_config({"poolz": []})
     wait_for(lambda: gateway.metric("extproc_config_valid") == 0)

@@ -47,7 +47,11 @@ def listener(config: Config, listen: str) -> Json:
         server_header_transformation="PASS_THROUGH",
         http2_protocol_options={"initial_stream_window_size": 65536, "max_concurrent_streams": 100},
         early_header_mutation_extensions=[_strip_early(config)],
-        route_config={"virtual_hosts": [{"name": "gateway", "domains": ["*"], "routes": _routes(config)}]},
+        route_config={
+            "virtual_hosts": [{"name": "gateway", "domains": ["*"], "routes": _routes(config)}],
+            # Envoy may read a new pool's route before its cluster, and would then refuse it for good.
+            "validate_clusters": False,
+        },
         http_filters=[
             _extension(
                 BUFFER, "filters.http.buffer.v3.Buffer", max_request_bytes=config.requests.max_body_bytes
