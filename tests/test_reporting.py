@@ -83,7 +83,7 @@ def test_envoy_has_the_usage_even_if_the_client_hangs_up(run, tmp_path):
 
 
 def test_an_untested_grpcio_counts_the_same_through_its_public_calls(run):
-    code = "import grpc; from extproc.cli import main; grpc.__version__ = '9.0.0'; main()"
+    code = "import grpc; grpc.__version__ = '9.0.0'; from extproc.cli import main; main()"
     gateway = run(Up({"pools": [pool(run(Pod(token_seconds=0.005)))]}, command=[sys.executable, "-c", code]))
     usage = gateway.settled(gateway.http.post(CHAT, json=chat(stream=True, max_tokens=9)))["usage"]
     assert (usage["output"], usage["source"]) == (9, "reported")

@@ -48,8 +48,8 @@ class RequestSide:
         self._ended = False
 
     @property
-    def holds_large_body(self) -> bool:
-        return self._reserved > 0
+    def is_done_with_large_body(self) -> bool:
+        return self._reserved > 0 and self._ended
 
     def on_headers(self, headers: dict[str, str], end: bool) -> Step:
         exchange, mode = self._exchange, self._modes.request
@@ -98,10 +98,6 @@ class RequestSide:
         if self._modes.request == DUPLEX and self._collecting and not self._ended:
             return self._end_duplex(trailers=True)
         return [messages.REQUEST_TRAILERS]
-
-    def on_written(self) -> None:
-        if self._ended:
-            self.release()
 
     def release(self) -> None:
         self._gateway.buffered_bytes -= self._reserved

@@ -1,9 +1,6 @@
 """The gRPC server: ext_proc and health."""
 
 import asyncio
-import time
-from collections.abc import Awaitable
-from contextlib import nullcontext
 from typing import Any
 
 import grpc
@@ -11,10 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.config.schema import MIB, Tls
 from extproc.domain.address import join_address, split_address
-from extproc.envoy.request_side import Replies
-from extproc.envoy.round_trip import round_trip_for
-from extproc.envoy.stream import Stream
-from extproc.envoy.wire import ext_proc_pb2 as wire
+from extproc.envoy.conversation import converse
 from extproc.exchange.gateway import Gateway
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -42,9 +36,6 @@ GRPC_OPTIONS = (
     ("grpc.enable_channelz", 0),
 )
 
-_EOF: Any = grpc.aio.EOF
-_Context = Any
-
 
 class ProcessorServer:
     def __init__(self, gateway: Gateway) -> None:
@@ -52,7 +43,7 @@ class ProcessorServer:
         self._gateway = gateway
         self._server = grpc.aio.server(options=GRPC_OPTIONS)
         self._health = health.aio.HealthServicer()
-        process: Any = grpc.stream_stream_rpc_method_handler(self._process, wire.ProcessingRequest.FromString)
+        process: Any = grpc.stream_stream_rpc_method_handler(self._process)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, {"Process": process})]
         )
@@ -88,70 +79,9 @@ class ProcessorServer:
         while self.open_streams:
             await asyncio.sleep(0.01)
 
-    async def _process(self, _requests: object, context: _Context) -> None:
-        first = await context.read()
-        if first is _EOF:
-            return
-        stream = Stream(self._gateway, first)
-        timer = None if stream.cutoff is None else asyncio.timeout(None)
-        conversation = _converse(stream, first, context, timer)
-        del first  # it has the client's key
+    async def _process(self, _requests: object, context: Any) -> None:
         self.open_streams += 1
         try:
-            async with timer or nullcontext():
-                await conversation
-        except TimeoutError:
-            for reply in stream.expire():
-                await context.write(reply)
-        except grpc.aio.InternalError:
-            pass  # a write to a stream that Envoy has just reset
+            await converse(self._gateway, context)
         finally:
-            # Cancellation passes through: grpc.aio leaks memory if a handler swallows it.
             self.open_streams -= 1
-            stream.settle()
-
-
-async def _converse(stream: Stream, message: Any, context: _Context, timer: asyncio.Timeout | None) -> None:
-    round_trip, cutoff, has_written = None if timer else round_trip_for(context), None, False
-    while message is not _EOF:
-        step, reading = stream.handle(message), None
-        message = None  # it may hold a large body, and the next may be long in coming
-        if timer and stream.cutoff != cutoff:
-            cutoff = stream.cutoff
-            timer.reschedule(cutoff and asyncio.get_running_loop().time() + cutoff - time.monotonic())
-        if not isinstance(step, list):
-            step, reading = await _wait_unless_client_leaves(step, context)
-        elif round_trip and has_written and len(step) == 1 and not stream.acts_on_write:
-            message = await round_trip(step.pop())
-            message = _EOF if message is None else wire.ProcessingRequest.FromString(message)
-            continue
-        while step:
-            await context.write(step.pop(0))
-            has_written = True
-        if stream.on_written():
-            return
-        message = await (reading or context.read())
-
-
-async def _wait_unless_client_leaves(
-    admission: Awaitable[Replies], context: _Context
-) -> tuple[Replies, "asyncio.Future[Any]"]:
-    """Gives the replies and the read that is under way. Only by reading do we learn that a client left."""
-    admitted = asyncio.ensure_future(admission)
-    reading = asyncio.ensure_future(context.read())
-    # After a refusal nobody awaits this read, and it fails when the call ends.
-    reading.add_done_callback(lambda done: done.cancelled() or done.exception())
-    try:
-        await asyncio.wait((admitted, reading), return_when=asyncio.FIRST_COMPLETED)
-        if not admitted.done() and (
-            reading.result() is _EOF or reading.result().HasField("response_headers")
-        ):
-            return [], reading
-        return await admitted, reading
-    except BaseException:
-        reading.cancel()
-        raise
-    finally:
-        if not admitted.done():
-            admitted.cancel()
-            await asyncio.wait((admitted,))

@@ -38,11 +38,6 @@ class Stream:
             return None
         return deadline + (DEADLINE_GRACE_SECONDS if watch and self._modes.response == STREAMED else 0)
 
-    @property
-    def acts_on_write(self) -> bool:
-        """Whether `on_written` has anything to do this time."""
-        return self._answered or self._response.finished or self._request.holds_large_body
-
     def handle(self, message: wire.ProcessingRequest) -> Step:
         """The replies, or something that gives them once the request has been admitted."""
         kind = message.WhichOneof("request")
@@ -58,15 +53,18 @@ class Stream:
             return []
         return step if isinstance(step, list) else self._guard(step)
 
-    def on_written(self) -> bool:
-        """The replies have gone out. Says whether to close, which in full duplex would lose data."""
-        self._request.on_written()
-        if not (self._answered or self._response.finished):
-            return False
-        self.settle()
+    def on_replied(self) -> bool:
+        """Any large reply has gone out. Says whether to close, which in full duplex would lose data."""
+        if self._request.is_done_with_large_body:
+            self._request.release()
+        if self._answered or not self._response.finished:
+            return self._answered
         watch = self._exchange.watch
         dropping = watch is not None and watch.failure is DEADLINE_EXCEEDED
-        return self._answered or not (dropping or DUPLEX in (self._modes.request, self._modes.response))
+        if dropping or DUPLEX in (self._modes.request, self._modes.response):
+            self.settle()
+            return False
+        return True
 
     def expire(self) -> Replies:
         if self._response.finished and self._modes.response == DUPLEX:

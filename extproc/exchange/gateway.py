@@ -17,8 +17,8 @@ from extproc.routing.admission import Admission
 from extproc.routing.router import Router
 
 # Outcomes are read in small batches, after their requests: the same code run in a row costs half the CPU.
-PUBLISH_SECONDS = 0.025
-PUBLISH_AT_MOST = 16
+PUBLISH_SECONDS = 0.1
+PUBLISH_AT_MOST = 24
 
 log = structlog.get_logger()
 
