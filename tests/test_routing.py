@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.routing import books
-from extproc.routing.prefix import hash_prompt
+from extproc.routing.cost import POLICIES
+from extproc.routing.prefix import Prefix, PrefixCache, hash_prompt, match_all
 from tests.harness.routing import Rig, demand, outcome, text
 
 SYSTEM = text("system", 8192)
@@ -52,6 +53,36 @@ def test_blocks_depend_on_the_bytes_and_not_on_how_they_are_split(size, cut):
     whole, head = hash_prompt([data], 1, "m", b""), hash_prompt([data[:cut]], 1, "m", b"")
     assert hash_prompt([data[:cut], data[cut:]], 1, "m", b"") == whole
     assert whole.blocks[: len(head.blocks)] == head.blocks
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("seed", range(5))
+def test_weighing_only_the_leaders_picks_what_weighing_all_would(policy, seed):
+    rig, draw, leases = Rig("abcdefghijkl", routing={"policy": policy}), random.Random(seed), []
+    for _ in range(150):
+        rig.report(draw.choice("abcdefghijkl"), running=draw.randrange(9), waiting=draw.randrange(8) // 7)
+        parts = text(draw.randrange(3), draw.choice((0, 600, 9000))), text(draw.randrange(9), 3000)
+        fields = {"is_adapter": draw.random() < 0.2, "stream": draw.random() < 0.5}
+        wanted, accounts = (
+            demand(*parts, **fields),
+            [rig.router.books.accounts[pod.key] for pod in rig.pods()],
+        )
+        sharers = rig.router.books.sharers_of(wanted.prefix())
+        quote = POLICIES[policy](wanted, rig.pods(), accounts, sharers, rig.clock.now)
+        cheapest = sorted(sum(quote.terms(at)) for at in range(len(accounts)))[:3]
+        leases.append(rig.place(*parts, **fields))
+        assert [each.cost for each in leases[-1].pick.candidates] == pytest.approx(cheapest, abs=0.002)
+        if draw.random() < 0.7:
+            leases.pop(draw.randrange(len(leases))).release(outcome())
+
+
+@given(st.lists(st.integers(0, 12), max_size=8))
+def test_matching_every_cache_at_once_finds_what_each_holds(held):
+    prefix = hash_prompt([memoryview(random.Random(0).randbytes(6144))], 1536, "m", b"")
+    caches = [PrefixCache() for _ in held]
+    for cache, count in zip(caches, held, strict=True):
+        cache.add(Prefix(prefix.blocks[:count], 0.25))
+    assert match_all(prefix, caches) == held
 
 
 def test_a_burst_between_two_readings_does_not_herd():

@@ -12,7 +12,7 @@ from bench.routing.workloads import Call
 from extproc.config import Config, LiveConfig
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.endpoint import EngineLoad, Member
-from extproc.fleet.probes import BUSY_INTERVAL_SECONDS
+from extproc.fleet.probes import BUSY_INTERVAL_SECONDS, IDLE_INTERVAL_SECONDS
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.demand import Demand
@@ -80,8 +80,9 @@ class Production:
 
     def tick(self) -> None:
         tick = next(self._ticks)
-        if tick % round(BUSY_INTERVAL_SECONDS / TICK_SECONDS) == 0:
-            for endpoint in self._fleet.endpoints:
+        for endpoint in self._fleet.endpoints:
+            interval = BUSY_INTERVAL_SECONDS if self._router.is_busy(endpoint) else IDLE_INTERVAL_SECONDS
+            if endpoint.load is None or self._clock() - endpoint.load.read_at > interval - TICK_SECONDS / 2:
                 engine = self._pods[endpoint.address].engine
                 endpoint.load = EngineLoad(
                     read_at=self._clock(),

@@ -1,16 +1,16 @@
-"""The cache-aware rule: what sending a request to an endpoint would cost, in tokens of prefill.
+"""What sending a request to an endpoint would cost, under each policy.
 
-docs/routing.md explains each term. The weights were chosen on the benchmark's tuning seeds.
+The cache-aware rule counts in tokens of prefill, and docs/routing.md explains each term. Its weights were
+chosen on the benchmark's tuning seeds.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from extproc.fleet.endpoint import Endpoint, EngineLoad
 from extproc.routing.account import Account
 from extproc.routing.demand import Demand
-
-TERMS = ("pending", "uncached", "recompute", "held", "requests", "queue", "adapter", "slow")
+from extproc.routing.prefix import match_all
+from extproc.routing.ranking import Terms
 
 POPULAR_REQUESTS = 3
 RECOMPUTE = 1.5
@@ -23,54 +23,97 @@ WAIT_FOR_ADAPTER_SLOT = 10_000
 
 
 class Quote:
-    """Prices one request on any endpoint. `sharers` is how many open requests have each leading block."""
+    """Prices one request on its candidates. `sharers` is how many open requests have each leading block."""
 
-    def __init__(self, demand: Demand, sharers: list[int], now: float) -> None:
-        self._demand, self._now = demand, now
-        self._prefix = prefix = demand.prefix()
-        self._tail_first = prefix.blocks[::-1]
-        # A block that many requests share is worth copying: later ones will repay the cost.
-        sizes = prefix.block_tokens() if sharers else ()
-        discounts = (
-            size / (1 + (POPULAR_REQUESTS / count) ** 2) for size, count in zip(sizes, sharers, strict=False)
+    names: tuple[str, ...] = (
+        "pending",
+        "uncached",
+        "recompute",
+        "held",
+        "requests",
+        "queue",
+        "adapter",
+        "slow",
+    )
+
+    def __init__(
+        self,
+        demand: Demand,
+        endpoints: Sequence[Endpoint],
+        accounts: Sequence[Account],
+        sharers: list[int],
+        now: float,
+    ) -> None:
+        self._demand, self._endpoints, self._accounts, self._now = demand, endpoints, accounts, now
+        self._prefix = demand.prefix()
+        self._matches = match_all(self._prefix, [account.cache for account in accounts])
+        self._uncached = _uncached_by_match(demand, sharers, set(self._matches))
+
+    def matched_tokens(self, at: int) -> int:
+        return self._prefix.tokens_in(self._matches[at])
+
+    def floors(self) -> list[float]:
+        """For every candidate, the part of its cost that is quick to work out."""
+        uncached = self._uncached
+        return [
+            uncached[matched] * (1 + RECOMPUTE + RECOMPUTE_PER_REQUEST * account.requests)
+            + PER_HELD_TOKEN * account.held_tokens
+            + PER_REQUEST * account.requests
+            for matched, account in zip(self._matches, self._accounts, strict=True)
+        ]
+
+    def terms(self, at: int) -> Terms:
+        """In the order of `names`."""
+        demand, account, uncached = self._demand, self._accounts[at], self._uncached[self._matches[at]]
+        requests = account.requests + account.foreign_requests
+        load = self._endpoints[at].fresh_load(self._now) if demand.is_adapter else None
+        terms = (
+            account.pending_tokens(self._now),
+            uncached,
+            uncached * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
+            PER_HELD_TOKEN * account.held_tokens,
+            PER_REQUEST * requests,
+            PER_WAITING_REQUEST * account.waiting(),
+            _adapter_cost(demand.model, account, load) if demand.is_adapter else 0,
         )
-        self._discount_up_to = list(accumulate(discounts, initial=0))
+        slowness = account.health.slowness
+        return (*terms, (slowness - 1) * sum(terms)) if slowness > 1 else terms
 
-    def matched_tokens(self, account: Account) -> int:
-        return self._prefix.tokens_in(account.cache.match(self._tail_first))
 
-    def terms(self, endpoints: Sequence[Endpoint], accounts: Sequence[Account]) -> list[tuple[float, ...]]:
-        """For each endpoint, in the order of TERMS. This loop is most of what a pick costs."""
-        demand, now, blocks = self._demand, self._now, self._prefix.blocks
-        rows: list[tuple[float, ...]] = []
-        uncached = self._uncached(0)
-        last_hit, first_miss = None, blocks[0] if blocks else None
-        for endpoint, account in zip(endpoints, accounts, strict=True):
-            # Most endpoints hold just as much of the prompt as the one before, and two look-ups show that.
-            cached = account.cache.blocks
-            if first_miss in cached or not (last_hit is None or last_hit in cached):
-                matched = account.cache.match(self._tail_first)
-                uncached = self._uncached(matched)
-                last_hit = blocks[matched - 1] if matched else None
-                first_miss = blocks[matched] if matched < len(blocks) else None
-            requests = account.requests + account.foreign_requests
-            row = (
-                account.pending_tokens(now),
-                uncached,
-                uncached * (RECOMPUTE + RECOMPUTE_PER_REQUEST * requests),
-                PER_HELD_TOKEN * account.held_tokens,
-                PER_REQUEST * requests,
-                PER_WAITING_REQUEST * account.waiting(),
-                _adapter_cost(demand.model, account, endpoint.fresh_load(now)) if demand.is_adapter else 0,
-            )
-            slowness = account.health.slowness
-            rows.append((*row, (slowness - 1) * sum(row)) if slowness > 1 else row)
-        return rows
+class LeastRequests(Quote):
+    names = ("requests",)
 
-    def _uncached(self, matched: int) -> float:
-        discounts = self._discount_up_to
-        discount = discounts[-1] - discounts[matched] if matched < len(discounts) else 0
-        return self._demand.prompt_tokens - self._prefix.tokens_in(matched) - discount
+    def floors(self) -> list[float]:
+        return [account.requests for account in self._accounts]
+
+    def terms(self, at: int) -> Terms:
+        return (self._accounts[at].requests,)
+
+
+class RoundRobin(Quote):
+    names = ("turn",)
+
+    def floors(self) -> list[float]:
+        return [account.turn for account in self._accounts]
+
+    def terms(self, at: int) -> Terms:
+        return (self._accounts[at].turn,)
+
+
+POLICIES = {"cache-aware": Quote, "least-requests": LeastRequests, "round-robin": RoundRobin}
+
+
+def _uncached_by_match(demand: Demand, sharers: list[int], matches: set[int]) -> dict[int, float]:
+    """A block that many requests share is worth copying, so it counts for less: later ones repay the cost."""
+    prefix = demand.prefix()
+    sizes = prefix.block_tokens() if sharers else ()
+    discounts = [
+        size / (1 + (POPULAR_REQUESTS / count) ** 2) for size, count in zip(sizes, sharers, strict=False)
+    ]
+    return {
+        matched: demand.prompt_tokens - prefix.tokens_in(matched) - sum(discounts[matched:])
+        for matched in matches
+    }
 
 
 def _adapter_cost(adapter: str, account: Account, load: EngineLoad | None) -> int:

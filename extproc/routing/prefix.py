@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, islice, pairwise, repeat
+from itertools import accumulate, islice, pairwise, repeat, takewhile
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -69,6 +69,25 @@ class PrefixCache:
         self.tokens -= sum(map(self.blocks.pop, blocks, repeat(0)))
 
     def trim(self, max_tokens: int, max_blocks: int) -> None:
-        # Several at a time, because finding a dict's first entry steps over all those deleted before it.
-        while self.tokens > max_tokens or len(self.blocks) > max_blocks:
-            self.remove(list(islice(self.blocks, 1 + len(self.blocks) // 64)))
+        blocks, excess = self.blocks, self.tokens - max_tokens
+        if excess > 0 or len(blocks) > max_blocks:
+            too_large = len(list(takewhile(excess.__gt__, accumulate(blocks.values(), initial=0))))
+            # And a few more, because finding a dict's first entry steps over all those deleted before it.
+            self.remove(list(islice(blocks, max(too_large, len(blocks) - max_blocks) + len(blocks) // 128)))
+
+
+def match_all(prefix: Prefix, caches: Sequence[PrefixCache]) -> list[int]:
+    """How many of a prompt's blocks each cache has."""
+    blocks = prefix.blocks
+    if not blocks:
+        return [0] * len(caches)
+    tail_first, matches, matched = blocks[::-1], [], 0
+    last_hit: int | None = None
+    first_miss: int | None = blocks[0]
+    for cache in caches:
+        # Most have just as much as the one before, and two look-ups show that.
+        if first_miss in cache.blocks or (matched and last_hit not in cache.blocks):
+            matched = cache.match(tail_first)
+            last_hit, first_miss = blocks[matched - 1], blocks[matched] if matched < len(blocks) else None
+        matches.append(matched)
+    return matches

@@ -1,10 +1,9 @@
 """Picks an endpoint for a request, from memory alone, and counts the request in the same step."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import compress, count, islice
+from itertools import chain, compress, islice
 
 from msgspec import Struct
 
@@ -15,19 +14,16 @@ from extproc.fleet.registry import Fleet
 from extproc.routing.account import Account
 from extproc.routing.affinity import ResponseHomes
 from extproc.routing.books import Books
-from extproc.routing.cost import TERMS, Quote
+from extproc.routing.cost import POLICIES
 from extproc.routing.demand import Demand
 from extproc.routing.health import State
 from extproc.routing.lease import Lease, Leases
 from extproc.routing.news import Placed
+from extproc.routing.ranking import CLOSED, EJECTED, OPEN, PAST_ITS_RAMP, RESTING, best_first
 
 __all__ = ["EndpointStatus", "Lease", "Router"]
 
 CANDIDATES_SHOWN = 3
-
-# The pick comes from the first of these ranks that has any endpoint. An engine's own queue closes it only to
-# batch lines: a live request may do best to wait where its prefix is.
-_OPEN, _PAST_ITS_RAMP, _RESTING, _CLOSED, _EJECTED = range(5)
 
 
 class EndpointStatus(Struct, frozen=True):
@@ -57,39 +53,35 @@ class Router:
         if demand.home is not None and demand.home in candidates:
             candidates, reason = [demand.home], "stored response"
         accounts = [self.books.accounts[endpoint.key] for endpoint in candidates]
-        quote = Quote(demand, self.books.sharers_of(demand.prefix()), now)
-        names: Sequence[str]
-        if settings.policy == "cache-aware":
-            names, terms = TERMS, quote.terms(candidates, accounts)
-        elif settings.policy == "least-requests":
-            names, terms = ("requests",), [(account.requests,) for account in accounts]
-        else:
-            names, terms = ("turn",), [(account.turn,) for account in accounts]
+        sharers = self.books.sharers_of(demand.prefix())
+        quote = POLICIES[settings.policy](demand, candidates, accounts, sharers, now)
+        ranking = best_first(quote.floors(), self._ranker(demand, candidates, accounts, now), quote.terms)
 
-        ranks = self._ranks(demand, candidates, accounts, now)
-        order = sorted(zip(ranks, map(sum, terms), iter(random.random, None), count()))
-        shown = [
+        winner, *others = leaders = list(islice(ranking, CANDIDATES_SHOWN))
+        best = candidates[winner.at]
+        fallbacks = (
+            candidates[other.at].address
+            for other in chain(others, ranking)
+            if candidates[other.at].pool == best.pool and (other.rank < EJECTED or winner.rank == EJECTED)
+        )
+        shown = tuple(
             Candidate(
                 candidates[at].address,
-                cost,
-                quote.matched_tokens(accounts[at]),
-                dict(compress(zip(names, terms[at], strict=False), terms[at])),  # those that are not 0
+                sum(terms),
+                quote.matched_tokens(at),
+                dict(compress(zip(quote.names, terms, strict=False), terms)),  # those that are not 0
             )
-            for _, cost, _, at in order[:CANDIDATES_SHOWN]
-        ]
-        best = candidates[order[0][-1]]
-        rest = (candidates[at] for rank, _, _, at in order[1:] if rank < _EJECTED or rank == order[0][0])
-        fallbacks = islice((other.address for other in rest if other.pool == best.pool), settings.fallbacks)
-        matched = shown[0].matched_tokens
+            for _, _, at, terms in leaders
+        )
         pick = Pick(
-            best.pool,
-            best.address,
-            reason,
-            tuple(fallbacks),
-            demand.prompt_tokens,
-            matched,
-            len(order),
-            tuple(shown),
+            pool=best.pool,
+            endpoint=best.address,
+            reason=reason,
+            fallbacks=tuple(islice(fallbacks, settings.fallbacks)),
+            prompt_tokens=demand.prompt_tokens,
+            matched_tokens=shown[0].matched_tokens,
+            considered=len(candidates),
+            candidates=shown,
         )
         return self._lease(demand, best, pick)
 
@@ -117,9 +109,9 @@ class Router:
         self.leases.on_room()
 
     def is_busy(self, endpoint: Endpoint) -> bool:
-        """Whether its load is worth reading often."""
+        """Whether its load is worth reading often. An engine that has a single request is queueing none."""
         account = self.books.accounts[endpoint.key]
-        return bool(account.requests or account.waiting() or self.clock() - account.last_placed_at < 1)
+        return account.requests + account.foreign_requests > 1 or account.waiting() > 0
 
     def inflight(self) -> dict[Endpoint, int]:
         """This replica's open requests on each endpoint, those that have left the fleet included."""
@@ -137,27 +129,29 @@ class Router:
             ejections=account.health.ejections,
         )
 
-    def _ranks(
+    def _ranker(
         self, demand: Demand, candidates: Sequence[Endpoint], accounts: list[Account], now: float
-    ) -> list[int]:
-        cap = self._config.current.admission.max_requests_per_endpoint
-        ranks, busiest = [], None
-        for endpoint, account in zip(candidates, accounts, strict=True):
-            health, rank = account.health, _OPEN
+    ) -> Callable[[int], int]:
+        cap, busiest = self._config.current.admission.max_requests_per_endpoint, None
+
+        def rank_of(at: int) -> int:
+            nonlocal busiest
+            account, health = accounts[at], accounts[at].health
             if now < health.ejected_until:
-                rank = _EJECTED
-            elif (cap and account.requests >= cap) or (
-                demand.batch and self._is_full(endpoint, account, now)
+                return EJECTED
+            if (cap and account.requests >= cap) or (
+                demand.batch and self._is_full(candidates[at], account, now)
             ):
-                rank = _CLOSED
-            elif health.streak and health.is_resting(demand.tenant, account.last_placed_at, now):
-                rank = _RESTING
-            elif now < health.ramp_until:
-                if busiest is None:
-                    busiest = _busiest_with_room(accounts, now)
-                rank = _PAST_ITS_RAMP if account.requests > health.share(now) * busiest else _OPEN
-            ranks.append(rank)
-        return ranks
+                return CLOSED
+            if health.streak and health.is_resting(demand.tenant, account.last_placed_at, now):
+                return RESTING
+            if now >= health.ramp_until:
+                return OPEN
+            if busiest is None:
+                busiest = _busiest_with_room(accounts, now)
+            return PAST_ITS_RAMP if account.requests > health.share(now) * busiest else OPEN
+
+        return rank_of
 
     def _is_full(self, endpoint: Endpoint, account: Account, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
