@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MIB = 1024 * 1024
 
 
@@ -23,6 +23,8 @@ def run(main: Coroutine[Any, Any, None]) -> None:
         # Or glibc hands each long prompt's buffers back to the kernel, and faults them in again for the next.
         mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
         mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
+        # gRPC's threads allocate what the loop frees, which costs less from one heap than from one each.
+        mallopt(_M_ARENA_MAX, 1)
     uvloop.run(main)
 
 
