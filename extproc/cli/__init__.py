@@ -2,7 +2,7 @@
 
 import typer
 
-from extproc.cli import diagnosis, keys, recorded, running, stored
+from extproc.cli import batch, diagnosis, keys, recorded, running, store, usage
 
 app = typer.Typer(
     help="Makes a stock Envoy an LLM gateway: routing, metering, limits and batches.",
@@ -10,10 +10,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (running.serve, running.up, running.demo, running.check, keys.key):
+for command in (
+    running.serve,
+    running.up,
+    running.demo,
+    running.check,
+    keys.key,
+    usage.usage,
+    recorded.requests,
+    diagnosis.doctor,
+):
     app.command()(command)
-for module in (stored, recorded, diagnosis):
-    module.register(app)
+app.add_typer(batch.app, name="batch")
+app.add_typer(store.app, name="store")
 
 
 def main() -> None:

@@ -12,10 +12,6 @@ from extproc.doctor.findings import Finding
 _COLOURS = {"ok": "green", "not checked": "yellow", "problem": "red"}
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)
-
-
 def doctor(
     kubeconfig: Annotated[str | None, typer.Option(help="In place of KUBECONFIG.", metavar="FILE")] = None,
     context: Annotated[str | None, typer.Option(help="In place of the kubeconfig's current one.")] = None,

@@ -14,10 +14,6 @@ _HEADINGS = ("TIME", "ID", "STATUS", "TENANT", "MODEL", "INPUT", "OUTPUT", "SECO
 _LINE = "{:<8}  {:<28}  {:<6}  {:<12}  {:<24}  {:>7}  {:>7}  {:>7}  {}"
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(requests)
-
-
 def requests(
     model: Annotated[str, typer.Option(help="An alias or a served name.")] = "",
     tenant: Annotated[str, typer.Option(help="Only this tenant's.")] = "",

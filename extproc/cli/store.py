@@ -1,4 +1,4 @@
-"""The commands over the ledger, files and batches."""
+"""`extproc store`."""
 
 import asyncio
 import sys
@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from extproc.cli import batch, usage
 from extproc.cli.common import option, plain_errors
 from extproc.telemetry import configure_logs
 
-store = typer.Typer(help="Look after the stored ledger, files and batches.", no_args_is_help=True)
+app = typer.Typer(help="Look after the stored ledger, files and batches.", no_args_is_help=True)
 
 
-@store.command()
+@app.command()
 def move(
     data_dir: Annotated[str, option("data-dir", "The SQLite store. Stop its sidecar first.", "DIR")],
     database: Annotated[str, option("database", "The PostgreSQL database.", "URL")],
@@ -26,9 +25,3 @@ def move(
         rows = asyncio.run(moving.move(drivers.Sqlite(data_dir, create=False), drivers.Postgres(database)))
     typer.echo(f"Copied {rows['usage']} rows of usage, {rows['files']} files and {rows['batches']} batches.")
     typer.echo(f"{data_dir} is as it was. Start the sidecar with --database, and then delete it.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(usage.usage)
-    app.add_typer(batch.app, name="batch")
-    app.add_typer(store, name="store")
