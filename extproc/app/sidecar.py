@@ -12,7 +12,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from extproc.app import accounting, console, discovery, routing, storage, vitals
+from extproc.app import accounting, console, discovery, routing, routing_metrics, storage, vitals
 from extproc.app.parts import Parts
 from extproc.app.process import StopSignals
 from extproc.config import LiveConfig
@@ -62,6 +62,7 @@ class Sidecar:
             await self._join_cluster(config.valkey)
         discovery.attach(parts)
         await routing.attach(parts)
+        routing_metrics.attach(parts)
         await storage.attach(parts)
         await accounting.attach(parts)
         console.attach(parts)

@@ -26,7 +26,7 @@ from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reply import Edits
 from extproc.formats.request import Ask, read_request
 from extproc.routing.affinity import Home
-from extproc.routing.router import Lease
+from extproc.routing.lease import Lease
 from extproc.usage.prices import cost_of
 
 CLIENT_LEFT = 408

@@ -13,7 +13,7 @@ from extproc.formats.apis import Api
 from extproc.formats.request import Ask
 from extproc.routing.admission import Ticket
 from extproc.routing.demand import Demand
-from extproc.routing.router import Lease
+from extproc.routing.lease import Lease
 from extproc.usage.prices import cost_of
 
 # A client's follow-up can outrun another replica's news of its stored response. Half a second in all.

@@ -15,7 +15,8 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Refusal
 from extproc.fleet.endpoint import Endpoint
 from extproc.routing.demand import Demand
-from extproc.routing.router import Lease, Router
+from extproc.routing.lease import Lease
+from extproc.routing.router import Router
 
 # The rest go at the next tick, so that a long queue never holds the event loop.
 MAX_DECISIONS_AT_ONCE = 16

@@ -21,8 +21,6 @@ from extproc.routing.lease import Lease, Leases
 from extproc.routing.news import Placed
 from extproc.routing.ranking import CLOSED, EJECTED, OPEN, PAST_ITS_RAMP, RESTING, best_first
 
-__all__ = ["EndpointStatus", "Lease", "Router"]
-
 CANDIDATES_SHOWN = 3
 
 

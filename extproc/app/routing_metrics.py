@@ -1,0 +1,103 @@
+"""The metrics of endpoints, the queue and picks."""
+
+from collections import Counter as Tally
+from collections.abc import Callable
+
+from prometheus_client import Counter, Histogram
+
+from extproc.app.parts import Parts
+from extproc.domain.values import Outcome
+from extproc.fleet.endpoint import Endpoint
+from extproc.routing.steering import SteeringWatch
+from extproc.telemetry import Samples, export, export_value
+
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+def attach(parts: Parts) -> None:
+    _export_endpoints(parts)
+    _export_queue(parts)
+    _export_picks(parts)
+
+
+def _export_endpoints(parts: Parts) -> None:
+    fleet, router = parts.gateway.fleet, parts.gateway.router
+
+    def inflight() -> Samples:
+        # A pod's successor may have its address while its last requests finish.
+        totals: Tally[tuple[str, str]] = Tally()
+        for endpoint, count in router.inflight().items():
+            totals[endpoint.pool, endpoint.address] += count
+        return totals.items()
+
+    def for_each(name: str, help: str, read: Callable[[Endpoint], float]) -> None:
+        def samples() -> Samples:
+            return {(each.pool, each.address): read(each) for each in fleet.endpoints}.items()
+
+        export(parts.metrics, name, help, ("pool", "endpoint"), samples)
+
+    help = "Requests that this replica has open on an endpoint."
+    export(parts.metrics, "extproc_inflight_requests", help, ("pool", "endpoint"), inflight)
+    for_each(
+        "extproc_endpoint_requests",
+        "Requests that all replicas have open on an endpoint, as this replica sees it.",
+        lambda endpoint: router.status(endpoint).requests,
+    )
+    for_each(
+        "extproc_endpoint_full",
+        "1 while an endpoint's engine is queueing requests, or it is at the configured cap.",
+        lambda endpoint: router.status(endpoint).full,
+    )
+    for_each(
+        "extproc_endpoint_ejected",
+        "1 while an endpoint is ejected for failing.",
+        lambda endpoint: router.status(endpoint).health == "ejected",
+    )
+    for_each(
+        "extproc_endpoint_ejections_total",
+        "Times that an endpoint was ejected for failing.",
+        lambda endpoint: router.status(endpoint).ejections,
+    )
+    for_each(
+        "extproc_endpoint_load_known",
+        "1 while there is a fresh reading of a known engine's metrics from an endpoint.",
+        lambda endpoint: endpoint.fresh_load(router.clock()) is not None,
+    )
+
+
+def _export_queue(parts: Parts) -> None:
+    registry, admission = parts.metrics, parts.gateway.admission
+    help = "Live requests waiting in this replica because every endpoint for them is full."
+    export_value(registry, "extproc_queued_requests", help, lambda: admission.queued)
+    export_value(
+        registry, "extproc_queued_bytes", "The bodies of those requests.", lambda: admission.queued_bytes
+    )
+    help = "Requests past a bound of the queue (count, bytes or time), sent anyway or rejected."
+    export(registry, "extproc_queue_overflows_total", help, ("bound", "action"), admission.overflows.items)
+    help = "How long live requests waited in the queue, of those that did."
+    waits = Histogram("extproc_queue_wait_seconds", help, registry=registry, buckets=_WAIT_BUCKETS)
+
+    def record(outcome: Outcome) -> None:
+        if outcome.queued and not outcome.request.batch:
+            waits.observe(outcome.queued)
+
+    parts.gateway.on_settled.append(record)
+
+
+def _export_picks(parts: Parts) -> None:
+    steering = SteeringWatch()
+    help = "Requests that Envoy sent elsewhere than we picked, beyond what its retries explain."
+    export_value(parts.metrics, "extproc_picks_ignored_total", help, lambda: steering.ignored)
+    help = "Prompt tokens found in the server's cache: as routing predicted, and as the server reported."
+    hits = Counter("extproc_cache_hit_tokens_total", help, ("pool", "source"), registry=parts.metrics)
+
+    def record_hits(outcome: Outcome) -> None:
+        pick, usage = outcome.pick, outcome.usage
+        if pick is None or usage is None or not pick.prompt_tokens or outcome.endpoint != pick.endpoint:
+            return
+        # The pick counted estimated tokens, so its share is applied to the real count.
+        hits.labels(pick.pool, "predicted").inc(round(usage.input * pick.matched_tokens / pick.prompt_tokens))
+        if usage.cached_input is not None:
+            hits.labels(pick.pool, "reported").inc(usage.cached_input)
+
+    parts.gateway.on_settled += [steering.record, record_hits]
