@@ -8,7 +8,7 @@ from extproc.usage.recent import RecentUsage
 from extproc.web.admin import PUBLIC_PATHS
 from extproc.web.availability import while_available
 from extproc.web.console_api import ConsoleApi, file_routes
-from extproc.web.requests import json_page
+from extproc.web.replies import json_page
 
 
 def attach(parts: Parts) -> None:

@@ -1,7 +1,10 @@
 """How replicas talk to each other."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
+
+# Gives each other replica's answer by its name, or None for one that gave none in time.
+AskOthers = Callable[[bytes], Awaitable[Mapping[str, bytes | None]]]
 
 
 class Broadcast(Protocol):

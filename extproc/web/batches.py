@@ -24,7 +24,7 @@ from extproc.domain.values import Refusal
 from extproc.web import query
 from extproc.web.callers import caller_of
 from extproc.web.files import find_file
-from extproc.web.listing import Json, list_reply
+from extproc.web.replies import Json, list_reply
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 _SHOWN = ("id", "endpoint", "status", "input_file_id", "output_file_id", "error_file_id", "deferred")

@@ -9,12 +9,13 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from extproc.domain.broadcast import AskOthers
 from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger, UsageQuery, UsageRow
 from extproc.domain.values import Refusal
 from extproc.exchange.gateway import Gateway
 from extproc.fleet.endpoint import Endpoint
 from extproc.usage import recent
-from extproc.web.requests import AskOthers, json_page
+from extproc.web.replies import json_page
 
 # The length of a bucket, and how many there are.
 _SPANS = {

@@ -16,7 +16,7 @@ from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Refusal
 from extproc.web import query
 from extproc.web.callers import caller_of
-from extproc.web.listing import Json, list_reply
+from extproc.web.replies import Json, list_reply
 
 PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data")
 MAX_FILE_BYTES = 512 * MIB

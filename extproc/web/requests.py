@@ -1,23 +1,22 @@
 """`/requests` on the admin listener: the recorder, of this replica and of the others."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from extproc.domain.broadcast import AskOthers
 from extproc.domain.values import Refusal
 from extproc.exchange.gateway import Gateway
 from extproc.usage.recorder import Entry, Query, Recorder, served_names
 from extproc.usage.records import BODY_FIELDS, Record, to_record
+from extproc.web.replies import json_page
 
 DEFAULT_LIMIT = 100
 # Valkey hangs up on a subscriber that falls 32 MiB behind.
 MAX_ANSWER_BODY_CHARACTERS = 4_000_000
-
-AskOthers = Callable[[bytes], Awaitable[Mapping[str, bytes | None]]]
 
 
 class Search(Query, frozen=True, kw_only=True):
@@ -119,11 +118,6 @@ class RecorderApi:
         alias = config.aliases.get(model)
         targets = alias.targets if alias else [{"model": model, "weight": 1}]
         return {"pool": next(iter(pools), None), "pools": pools, "targets": targets, "servers": servers}
-
-
-def json_page(value: object) -> web.Response:
-    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return web.Response(body=msgspec.json.encode(value), content_type="application/json", headers=headers)
 
 
 def _read_search(request: web.Request) -> Search:

@@ -10,7 +10,7 @@ from extproc.domain.ledger import DAY, DIMENSIONS, HOUR, MINUTE, Counts, Ledger,
 from extproc.domain.values import NANOS_PER_UNIT
 from extproc.usage.report import BUCKETS, report_row
 from extproc.web import query
-from extproc.web.listing import Json, encoded, json_reply
+from extproc.web.replies import Json, encoded, json_reply
 
 # Each width's seconds, and its default and greatest number of buckets on a page.
 _WIDTHS = {"1m": (MINUTE, 60, 1440), "1h": (HOUR, 24, 168), "1d": (DAY, 7, 31)}

@@ -1,4 +1,4 @@
-"""Replies that may be long. They are built on a thread."""
+"""JSON replies. Those that may be long are built on a thread."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -11,6 +11,11 @@ from extproc.domain.batches import Batch, File
 
 Json = dict[str, Any]
 T = TypeVar("T", File, Batch)
+
+
+def json_page(value: object) -> web.Response:
+    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json", headers=headers)
 
 
 def encoded(row: Json) -> msgspec.Raw:
