@@ -69,8 +69,7 @@ class Sender:
                 return Attempt(None, may_pass=True, retry_after=float(refusal.headers.get("retry-after", 1)))
             return Attempt(replied(line, refusal.status, exchange.request.id, error))
         except BaseException:
-            exchange.refuse(_INTERRUPTED)
-            exchange.settle()
+            exchange.abandon(_INTERRUPTED)
             raise
 
     async def send(self, line: Line, placed: Placed) -> Attempt:
@@ -98,10 +97,7 @@ class Sender:
                 None if never_sent else failed(line, failure.code, failure.message), True, endpoint.address
             )
         finally:
-            # None of this matters once a whole reply has settled the exchange. Half a reply is not billed.
-            exchange.watch = None
-            exchange.refuse(failure)
-            exchange.settle()
+            exchange.abandon(failure)
 
     async def _post(self, line: Line, placed: Placed, address: str) -> Attempt:
         exchange = placed.exchange

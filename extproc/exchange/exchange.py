@@ -197,6 +197,12 @@ class Exchange:
         self._refusal = refusal
         return self._refusal_body(refusal)
 
+    def abandon(self, reason: Refusal) -> None:
+        """Settles without billing any part of a reply. Does nothing to an exchange that has settled."""
+        self.watch = None
+        self.refuse(reason)
+        self.settle()
+
     def settle(self) -> Outcome:
         """Safe to call again: only the first call counts."""
         if self._outcome is None:
