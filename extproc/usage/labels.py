@@ -23,7 +23,7 @@ class Labels:
         """Made-up names have a cap of their own, so that they cannot crowd out a model that pods list."""
         if not name:
             return UNNAMED
-        if name in self._listed_models or name in self._unlisted_models:
+        if name == OTHER or name in self._listed_models or name in self._unlisted_models:
             return name
         if name in self._config.current.model_names:
             return name
@@ -32,7 +32,7 @@ class Labels:
         return self._admit(self._unlisted_models, name) if was_served else OTHER
 
     def tenant(self, name: str) -> str:
-        if name in self._config.current.tenants_by_name or name in (DEFAULT_NAME, UNNAMED):
+        if name in self._config.current.tenants_by_name or name in (DEFAULT_NAME, UNNAMED, OTHER):
             return name
         return self._admit(self._tenants, name)
 
