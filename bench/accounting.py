@@ -62,7 +62,7 @@ async def main() -> None:
         recorder.settle(outcome)
 
     async def limit(outcome: Outcome) -> None:
-        (await limits.reserve(outcome.request, Usage(900, 1024), 0)).settle(outcome)
+        (await limits.reserve(outcome.request, Usage(900, 1024), 0, open_ended=True)).settle(outcome)
 
     costs = {
         "usage metrics": await microseconds(UsageMetrics(CollectorRegistry(), labels).record),

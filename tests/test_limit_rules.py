@@ -42,8 +42,8 @@ class Limited:
         )
 
     async def reserve(self, prompt=10, max_tokens=10, cost=0, **fields):
-        request = self.request(parameters={"max_tokens": max_tokens} if max_tokens else {}, **fields)
-        return await self.limits.reserve(request, Usage(prompt, max_tokens or 1024), cost)
+        estimate = Usage(prompt, max_tokens or 1024)
+        return await self.limits.reserve(self.request(**fields), estimate, cost, open_ended=not max_tokens)
 
     async def refusal(self, *estimate, **fields):
         with pytest.raises(Refusal) as caught:

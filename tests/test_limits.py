@@ -67,6 +67,12 @@ def test_each_choice_is_reserved_for(gateway):
     assert ask(gateway, "choices", max_tokens=300, n=3).status_code == 200
 
 
+def test_an_output_limit_counts_as_the_server_would_read_it(gateway):
+    assert ask(gateway, "choices", max_tokens="5000").json()["error"]["code"] == "request_exceeds_limit"
+    # Not every server obeys this one, so it is no limit, and the prompt alone has to fit.
+    assert ask(gateway, "choices", n_predict=5000).status_code == 200
+
+
 async def test_200_parallel_streams_do_not_overshoot(gateway, pod):
     pod.token_seconds = 0.01
 

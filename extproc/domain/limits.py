@@ -17,8 +17,13 @@ class Reservation(Protocol):
 
 
 class Limiter(Protocol):
-    async def reserve(self, request: Request, estimate: Usage, estimated_cost: int) -> Reservation:
-        """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved."""
+    async def reserve(
+        self, request: Request, estimate: Usage, estimated_cost: int, *, open_ended: bool
+    ) -> Reservation:
+        """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved.
+
+        `open_ended` means that the request sets no limit on its output, so the estimate has a default.
+        """
 
 
 @dataclass(eq=False, slots=True)

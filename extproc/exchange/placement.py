@@ -122,7 +122,8 @@ class Placement:
         # A request that names no model is billed for the one that answers, which may be the dearest.
         models = [request.served_model] if request.served_model else config.prices_by_model
         cost = max((cost_of(estimate, model, config, gateway.catalog) for model in models), default=0)
-        self.reservation = await gateway.limiter.reserve(request, estimate, cost)
+        open_ended = api.generates_text and not ask.max_tokens
+        self.reservation = await gateway.limiter.reserve(request, estimate, cost, open_ended=open_ended)
         self._ticket = submit()
         if not self._take_decision():
             await self._wait()

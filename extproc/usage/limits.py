@@ -14,8 +14,6 @@ from extproc.domain.limits import Claim, Level, SharedMeters
 from extproc.domain.values import NANOS_PER_UNIT, Outcome, Refusal, Request, Usage
 from extproc.usage.meters import LATE_SECONDS, Gauge, Meters, read_limit, window
 
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-
 # Takes the tenant, what was exceeded, and whether the request was refused for it.
 OnBreach = Callable[[str, Gauge, bool], None]
 
@@ -52,8 +50,10 @@ class Limits:
     ) -> None:
         self.config, self.meters, self.on_breach, self.shared = config, meters, on_breach, shared
 
-    async def reserve(self, request: Request, estimate: Usage, estimated_cost: int) -> "Hold":
-        hold = Hold(self, request, estimate, estimated_cost)
+    async def reserve(
+        self, request: Request, estimate: Usage, estimated_cost: int, *, open_ended: bool
+    ) -> "Hold":
+        hold = Hold(self, request, estimate, estimated_cost, open_ended)
         if self.shared:
             self.shared.claim(list(hold.claims.values()), hold.decide)
             try:
@@ -71,7 +71,9 @@ class Limits:
 class Hold:
     """One request's claims on its tenant's meters."""
 
-    def __init__(self, limits: Limits, request: Request, estimate: Usage, cost: int) -> None:
+    def __init__(
+        self, limits: Limits, request: Request, estimate: Usage, cost: int, open_ended: bool
+    ) -> None:
         self.headers: dict[str, str] = {}
         self.refusal: Refusal | None = None
         self.decided = asyncio.Event()
@@ -82,10 +84,9 @@ class Hold:
         # A slow upload must not reach back into a window that has been forgotten.
         self._at = max(request.received_at, limits.meters.clock() - LATE_SECONDS)
 
-        bounded = not estimate.output or any(request.parameters.get(key, 0) > 0 for key in _OUTPUT_LIMITS)
         amounts_and_needs = {
-            "tokens": (estimate.total, max(1, estimate.total) if bounded else estimate.input + 1),
-            "spend": (cost, cost if bounded else min(cost, 1)),
+            "tokens": (estimate.total, estimate.input + 1 if open_ended else max(1, estimate.total)),
+            "spend": (cost, min(cost, 1) if open_ended else cost),
         }
         for limit in limits.config.current.rules_for(request.tenant).limits:
             gauge, size = read_limit(limit)
