@@ -1,8 +1,11 @@
 """Every body mode that Envoy has, each through a real Envoy."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import product
 
+import httpx2 as httpx
 import pytest
 
 from tests.harness.pods import Pod, Script
@@ -14,6 +17,7 @@ MODES = ["NONE", "BUFFERED", "BUFFERED_PARTIAL", "STREAMED", DUPLEX]
 PAIRS = sorted(
     {*product(MODES, ["STREAMED"]), *product(["BUFFERED"], MODES), *zip(MODES, MODES, strict=True)}
 )
+TOKEN = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n'
 SERVED = "modèle-long"
 ALIAS = {"name": "a", "targets": [{"model": SERVED}]}
 
@@ -162,8 +166,23 @@ def test_enforcing_refuses_a_mode_that_hides_a_body(run, start_envoy, pods):
 def test_a_stalled_stream_gets_its_deadline_error_in_full_duplex(run, start_envoy, pods):
     timed = run(Sidecar({"pools": [pool(pods[0])], "requests": {"deadlineSeconds": 1}}))
     envoy = start_envoy(in_modes(DUPLEX, DUPLEX), timed)
-    pods[0].script = Script([b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n', 600])
+    pods[0].script = Script([TOKEN, 600])
     reply = envoy.http.post("/v1/chat/completions", json=chat(model=SERVED, stream=True))
     assert "deadline_exceeded" in reply.text
     assert reply.text.endswith("data: [DONE]\n\n")
     assert timed.settled(reply)["error_code"] == "deadline_exceeded"
+
+
+def test_a_deadline_that_falls_during_a_write_still_ends_the_stream_in_full_duplex(run, start_envoy, pods):
+    timed = run(Sidecar({"pools": [pool(pods[0])], "requests": {"deadlineSeconds": 0.2}}))
+    envoy = start_envoy(in_modes(DUPLEX, DUPLEX), timed)
+    pods[0].script = Script([TOKEN] * 2000)
+
+    def ask(_number):
+        with suppress(httpx.RemoteProtocolError):  # on a slow machine, the deadline may beat the first chunk
+            return envoy.http.post("/v1/chat/completions", json=chat(model=SERVED, stream=True)).text
+
+    with ThreadPoolExecutor(10) as clients:
+        texts = list(filter(None, clients.map(ask, range(200))))
+    assert len(texts) > 150
+    assert all("deadline_exceeded" in text for text in texts)

@@ -8,10 +8,13 @@ from typing import Any
 from grpc import StatusCode
 
 from extproc.envoy.call import FASTEST_CALL, Call
-from extproc.envoy.request_side import SMALL_BODY_BYTES, Replies
+from extproc.envoy.request_side import Replies
 from extproc.envoy.stream import Stream
 from extproc.envoy.wire import ext_proc_pb2 as wire
 from extproc.exchange.gateway import Gateway
+
+# A reply that is joined to a read stays in memory until the read ends, which may be minutes later.
+MAX_JOINED_REPLY_BYTES = 4096
 
 _parse = wire.ProcessingRequest.FromString
 
@@ -22,15 +25,17 @@ async def converse(gateway: Gateway, context: Any) -> None:
         return
     first = _parse(data)
     stream = Stream(gateway, first)
-    # A deadline interrupts a wait and then writes, which it cannot do while a batch is out.
-    if stream.cutoff is None:
-        call = FASTEST_CALL(context)
-        talk = _talk(stream, first, call)
-    else:
-        talk = _talk_until_cutoff(stream, first, call)
+    call = FASTEST_CALL(context)
+    talk = _talk(stream, first, call)
     del data, first  # they have the client's key
     try:
-        await call.close(await talk)
+        try:
+            last_reply = await talk
+        except TimeoutError:
+            last_reply = None
+            for reply in stream.expire():
+                await call.write(reply)
+        await call.close(last_reply)
     except Exception:
         gateway.report_fault("stream")
         await call.close(None, StatusCode.INTERNAL)
@@ -38,40 +43,34 @@ async def converse(gateway: Gateway, context: Any) -> None:
         stream.settle()  # Cancellation passes through: grpc.aio leaks memory if a handler swallows it.
 
 
-async def _talk(
-    stream: Stream, message: Any, call: Call, timer: asyncio.Timeout | None = None
-) -> bytes | None:
-    """Gives the last reply, if it is still to be written."""
-    cutoff = None
+async def _talk(stream: Stream, message: Any, call: Call) -> bytes | None:
+    """Gives the last reply, if it is still to be written. Raises TimeoutError at the stream's cutoff."""
+    # A write cannot be called off, and none can follow until it is done. So a cutoff interrupts only waits,
+    # and a stream that has one joins no write to a read.
+    is_timed = stream.cutoff is not None
     while message is not None:
         step, reading = stream.handle(message), None
         message = None  # it may hold a large body, and the next may be long in coming
-        if timer and stream.cutoff != cutoff:
-            cutoff = stream.cutoff
-            timer.reschedule(cutoff and asyncio.get_running_loop().time() + cutoff - time.monotonic())
         if not isinstance(step, list):
-            step, reading = await _wait_unless_client_leaves(step, call)
-        # A small reply can go out with whatever comes next. A large one must be gone before we wait.
-        last = step.pop() if step and not reading and len(step[-1]) <= SMALL_BODY_BYTES else None
+            async with _until(stream.cutoff):
+                step, reading = await _wait_unless_client_leaves(step, call)
+        joins = step and not (is_timed or reading) and len(step[-1]) <= MAX_JOINED_REPLY_BYTES
+        last = step.pop() if joins else None
         while step:
             await call.write(step.pop(0))
         if stream.on_replied():
             return last
-        message = await (reading or (call.read() if last is None else call.write_and_read(last)))
+        if last is not None:
+            message = await call.write_and_read(last)
+        else:
+            async with _until(stream.cutoff):
+                message = await (reading or call.read())
         message = None if message is None else _parse(message)
     return None
 
 
-async def _talk_until_cutoff(stream: Stream, first: wire.ProcessingRequest, call: Call) -> bytes | None:
-    try:
-        async with asyncio.timeout(None) as timer:
-            talk = _talk(stream, first, call, timer)
-            del first
-            return await talk
-    except TimeoutError:
-        for reply in stream.expire():
-            await call.write(reply)
-        return None
+def _until(cutoff: float | None) -> asyncio.Timeout:
+    return asyncio.timeout(cutoff and cutoff - time.monotonic())
 
 
 async def _wait_unless_client_leaves(

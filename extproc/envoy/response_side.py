@@ -97,7 +97,7 @@ class ResponseSide:
         return [*replies, messages.RESPONSE_TRAILERS]
 
     def interrupt(self) -> Replies:
-        """Ends a stalled stream with an error event. Only in full duplex may we write unasked."""
+        """Ends a stalled stream with an error event. Envoy allows that in full duplex, after any chunk."""
         watch = self._exchange.watch
         ending = watch.interrupt(DEADLINE_EXCEEDED) if watch and self._mode == DUPLEX else None
         return messages.duplex_body("response", ending, True) if ending else []
