@@ -35,7 +35,9 @@ class Sqlite:
             raise ConfigError(f"cannot use the data directory {directory}: {error.strerror}") from None
 
     def connect(self) -> Any:
-        connection = sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self._path, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
+        )
         connection.executescript(
             "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=67108864"
         )

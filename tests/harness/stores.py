@@ -28,7 +28,7 @@ class Store:
     def connect(self):
         if self.url:
             return psycopg.connect(self.url, autocommit=True)
-        return sqlite3.connect(self.directory / SQLITE_FILE, 30, isolation_level=None)
+        return sqlite3.connect(self.directory / SQLITE_FILE, timeout=30, isolation_level=None)
 
     def sql(self, statement):
         with closing(self.connect()) as connection:

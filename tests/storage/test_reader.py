@@ -57,7 +57,7 @@ def without(field):
         ("{oops", "invalid_json"),
         ("7", "invalid_json"),
         ("\r".join(LINES[1:]), "invalid_json"),
-        ('{"body":' + "[" * 4000 + "]" * 4000 + "}", "invalid_json"),
+        ('{"body":' + "[" * 11_000 + "]" * 11_000 + "}", "invalid_json"),
         *((without(field), "missing_field") for field in ("custom_id", "method", "url", "body")),
         (request_line(7, chat()), "invalid_custom_id"),
         (request_line("x", method="GET"), "invalid_method"),
