@@ -1,13 +1,16 @@
-"""Every body mode that Envoy has, each through a real Envoy."""
+"""Every body mode that Envoy has, through a real Envoy."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 
+import grpc
 import httpx2 as httpx
 import pytest
 
+from extproc.envoy.response_side import SLICE_BYTES
+from extproc.envoy.wire import ext_proc_pb2 as wire
 from tests.harness.pods import Pod, Script
 from tests.harness.product import Envoy, Sidecar, chat, pool, processor_of
 from tests.harness.waiting import wait_for
@@ -113,6 +116,38 @@ def test_large_bodies_arrive_whole_in_both_directions(start_envoy, sidecar, pods
     assert sidecar.settled(reply)["usage"]["source"] == (
         "estimated" if mode == "BUFFERED_PARTIAL" else "reported"
     )
+
+
+@pytest.mark.parametrize("size", [SLICE_BYTES, SLICE_BYTES + 1, 3 * SLICE_BYTES, 3 * SLICE_BYTES + 40])
+def test_a_chunk_that_is_read_in_slices_is_edited_and_counted_whole(sidecar, size):
+    """The test speaks gRPC itself, since a real Envoy cannot be told where to cut a stream."""
+    token = b'data: {"model":"%s","choices":[{"delta":{"content":"a"}}]}\n\n' % SERVED.encode()
+    usage = b'data: {"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":%d}}\n\n' % size
+    ending = usage + b"data: [DONE]\n\n"
+    chunk = (token * (size // len(token) - 3) + ending).rjust(size, b"\n")
+
+    def headers(values):
+        return {"headers": {"headers": [{"key": key, "raw_value": value} for key, value in values.items()]}}
+
+    body = json.dumps(chat(model="a", stream=True)).encode()
+    sent = [
+        wire.ProcessingRequest(
+            request_headers=headers({":method": b"POST", ":path": b"/v1/chat/completions"})
+        ),
+        wire.ProcessingRequest(request_body={"body": body, "end_of_stream": True}),
+        wire.ProcessingRequest(response_headers=headers({"content-type": b"text/event-stream"})),
+        wire.ProcessingRequest(response_body={"body": chunk}),
+    ]
+    with grpc.insecure_channel(sidecar.grpc_address) as channel:
+        process = channel.stream_stream(
+            "/envoy.service.ext_proc.v3.ExternalProcessor/Process",
+            wire.ProcessingRequest.SerializeToString,
+            wire.ProcessingResponse.FromString,
+        )
+        *_, reply = process(iter(sent))
+    expected = chunk.replace(usage, b"").replace(SERVED.encode(), b"a")
+    assert reply.response_body.response.body_mutation.body == expected
+    wait_for(lambda: any((line.get("usage") or {}).get("output") == size for line in sidecar.logs("request")))
 
 
 def test_observability_mode_counts_and_changes_nothing(start_envoy, sidecar, pods):

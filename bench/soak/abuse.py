@@ -142,7 +142,10 @@ async def run(checks: Checks) -> None:
                 "a gzip bomb": (lambda: attack.replies("bomb", 4), {200}),
                 "an event of 1.1 GB": (lambda: attack.replies("endless event"), {200}),
                 "a JSON reply of 1.1 GB": (lambda: attack.replies("endless JSON"), {200}),
-                "200,000 events that all need decoding": (lambda: attack.replies("endless events"), {200}),
+                "four bursts of 200,000 events that all need decoding": (
+                    lambda: attack.replies("endless events", 4),
+                    {200},
+                ),
                 "20 million blank lines": (lambda: attack.replies("blank lines"), {200}),
                 "events nested a million deep": (lambda: attack.replies("deep"), {200}),
                 "10,000 model names and tenants": (attack.many_names, {200}),

@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from extproc.envoy.call import FASTEST_CALL, Call
 from extproc.envoy.request_side import Replies
+from extproc.envoy.response_side import SLICE_BYTES
 from extproc.envoy.stream import Stream
 from extproc.envoy.wire import ext_proc_pb2 as wire
 from extproc.exchange.gateway import Gateway
@@ -48,9 +49,13 @@ async def _talk(stream: Stream, message: Any, call: Call) -> bytes | None:
     # A write cannot be called off, and none can follow until it is done. So a cutoff interrupts only waits,
     # and a stream that has one joins no write to a read.
     is_timed = stream.cutoff is not None
+    is_large = False
     while message is not None:
-        step, reading = stream.handle(message), None
-        message = None  # it may hold a large body, and the next may be long in coming
+        if is_large and message.HasField("response_body"):
+            step = await stream.handle_large_chunk(message)
+        else:
+            step = stream.handle(message)
+        message = reading = None  # the message may hold a large body, and the next may be long in coming
         if not isinstance(step, list):
             async with _until(stream.cutoff):
                 step, reading = await _wait_unless_client_leaves(step, call)
@@ -65,7 +70,8 @@ async def _talk(stream: Stream, message: Any, call: Call) -> bytes | None:
         else:
             async with _until(stream.cutoff):
                 message = await (reading or call.read())
-        message = None if message is None else _parse(message)
+        if message is not None:
+            is_large, message = len(message) > SLICE_BYTES, _parse(message)
     return None
 
 

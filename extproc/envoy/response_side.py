@@ -1,5 +1,6 @@
 """The response's half of a stream."""
 
+import asyncio
 import time
 
 from extproc.domain.values import Refusal
@@ -11,6 +12,8 @@ from extproc.exchange.gateway import Gateway
 
 # Envoy charges a client that leaves whatever we last wrote, so the estimate is kept fresh.
 METADATA_REFRESH_SECONDS = 1
+# Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
+SLICE_BYTES = 64 * 1024
 
 _ENVOY_ERRORS = {
     408: Refusal(408, "request_timeout", "The request took too long to arrive."),
@@ -30,6 +33,7 @@ class ResponseSide:
         self._reports_written = 0
         self._refresh_at = 0.0
         self._sent_end = False
+        self._read_slices: list[bytes] = []  # what to send on for each slice that `read_ahead` took
 
     def on_headers(self, headers: dict[str, str], end: bool, served_by: str) -> Replies:
         exchange = self._exchange
@@ -50,6 +54,14 @@ class ResponseSide:
         metadata = self._usage() if self.finished or "content-length" not in headers else None
         return [messages.reply("response", "headers", setting=exchange.reply_headers(), metadata=metadata)]
 
+    async def read_ahead(self, chunk: bytes) -> None:
+        """Reads all but a chunk's last slice, letting other streams run. `on_body` must follow."""
+        if self._exchange.watch is None or self.finished:
+            return
+        for end in range(SLICE_BYTES, len(chunk), SLICE_BYTES):
+            self._read_slices.append(self._exchange.feed(chunk[end - SLICE_BYTES : end], end=False))
+            await asyncio.sleep(0)
+
     def on_body(self, chunk: bytes, end: bool) -> Replies:
         exchange, mode = self._exchange, self._mode
         if self._sent_end:
@@ -60,12 +72,12 @@ class ResponseSide:
         if exchange.watch is None:  # Envoy is set to skip the headers
             exchange.begin_reply(200, {}, may_edit=not self._observing)
         if mode == PARTIAL and not end:
-            exchange.feed(chunk, end=False)
+            self._feed(chunk, end=False)
             exchange.end_reply()  # the rest goes by unseen
             self.finished = True
             return [messages.reply("response", "body", metadata=self._usage())]
 
-        out = exchange.feed(chunk, end or mode == BUFFERED)
+        out = self._feed(chunk, end or mode == BUFFERED)
         watch = exchange.watch
         assert watch is not None
         self.finished = watch.ended
@@ -101,6 +113,12 @@ class ResponseSide:
         watch = self._exchange.watch
         ending = watch.interrupt(DEADLINE_EXCEEDED) if watch and self._mode == DUPLEX else None
         return messages.duplex_body("response", ending, True) if ending else []
+
+    def _feed(self, chunk: bytes, end: bool) -> bytes:
+        if not self._read_slices:
+            return self._exchange.feed(chunk, end)
+        slices, self._read_slices = self._read_slices, []
+        return b"".join((*slices, self._exchange.feed(chunk[len(slices) * SLICE_BYTES :], end)))
 
     def _after_finish(self, chunk: bytes, end: bool) -> Replies:
         if self._replacement is not None:

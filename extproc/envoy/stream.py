@@ -53,6 +53,14 @@ class Stream:
             return []
         return step if isinstance(step, list) else self._guard(step)
 
+    async def handle_large_chunk(self, message: wire.ProcessingRequest) -> Step:
+        """Like `handle`, for a response's chunk that would hold up other streams if read at once."""
+        try:
+            await self._response.read_ahead(message.response_body.body)
+        except Exception as error:
+            return self._stop(error)
+        return self.handle(message)
+
     def on_replied(self) -> bool:
         """Any large reply has gone out. Says whether to close, which in full duplex would lose data."""
         if self._request.is_done_with_large_body:
