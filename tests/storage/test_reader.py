@@ -71,7 +71,8 @@ def without(field):
 )
 @pytest.mark.parametrize("size", [7, 2**18])
 def test_bad_line_gets_its_number_and_cause_and_harms_no_other(line, code, size):
-    first, bad, last = read(f"{request_line('a')}\n\n{line}\n{request_line('z')}".encode("cp1252"), size)
+    data = f"{request_line('a')}\n\n{line}\n{request_line('z')}".encode("cp1252")
+    first, bad, last = read(data, size, max_line_bytes=30_000)
     assert [(each.number, each.state) for each in (first, bad, last)] == [
         (1, "pending"),
         (3, "error"),
