@@ -4,6 +4,7 @@ The cache-aware rule counts in tokens of prefill, and docs/routing.md explains e
 chosen on the benchmark's tuning seeds.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from extproc.fleet.endpoint import Endpoint, EngineLoad
@@ -80,24 +81,31 @@ class Quote:
         return (*terms, (slowness - 1) * sum(terms)) if slowness > 1 else terms
 
 
-class LeastRequests(Quote):
+class _ByOneCount(Quote, ABC):
+    """The whole cost is one of the account's counts, so it is its own floor."""
+
+    @abstractmethod
+    def _count(self, account: Account) -> float: ...
+
+    def floors(self) -> list[float]:
+        return [self._count(account) for account in self._accounts]
+
+    def terms(self, at: int) -> Terms:
+        return (self._count(self._accounts[at]),)
+
+
+class LeastRequests(_ByOneCount):
     names = ("requests",)
 
-    def floors(self) -> list[float]:
-        return [account.requests for account in self._accounts]
-
-    def terms(self, at: int) -> Terms:
-        return (self._accounts[at].requests,)
+    def _count(self, account: Account) -> float:
+        return account.requests
 
 
-class RoundRobin(Quote):
+class RoundRobin(_ByOneCount):
     names = ("turn",)
 
-    def floors(self) -> list[float]:
-        return [account.turn for account in self._accounts]
-
-    def terms(self, at: int) -> Terms:
-        return (self._accounts[at].turn,)
+    def _count(self, account: Account) -> float:
+        return account.turn
 
 
 POLICIES = {"cache-aware": Quote, "least-requests": LeastRequests, "round-robin": RoundRobin}
