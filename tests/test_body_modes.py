@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 
-import grpc
 import httpx2 as httpx
 import pytest
 
 from extproc.envoy.response_side import SLICE_BYTES
-from extproc.envoy.wire import ext_proc_pb2 as wire
+from tests.harness.ext_proc import CHAT_HEADERS, headers, message, replies_to
 from tests.harness.pods import Pod, Script
 from tests.harness.product import Envoy, Sidecar, chat, pool, processor_of
 from tests.harness.waiting import wait_for
@@ -125,26 +124,15 @@ def test_a_chunk_that_is_read_in_slices_is_edited_and_counted_whole(sidecar, siz
     usage = b'data: {"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":%d}}\n\n' % size
     ending = usage + b"data: [DONE]\n\n"
     chunk = (token * (size // len(token) - 3) + ending).rjust(size, b"\n")
-
-    def headers(values):
-        return {"headers": {"headers": [{"key": key, "raw_value": value} for key, value in values.items()]}}
-
-    body = json.dumps(chat(model="a", stream=True)).encode()
-    sent = [
-        wire.ProcessingRequest(
-            request_headers=headers({":method": b"POST", ":path": b"/v1/chat/completions"})
+    *_, reply = replies_to(
+        sidecar,
+        CHAT_HEADERS,
+        message(
+            request_body={"body": json.dumps(chat(model="a", stream=True)).encode(), "end_of_stream": True}
         ),
-        wire.ProcessingRequest(request_body={"body": body, "end_of_stream": True}),
-        wire.ProcessingRequest(response_headers=headers({"content-type": b"text/event-stream"})),
-        wire.ProcessingRequest(response_body={"body": chunk}),
-    ]
-    with grpc.insecure_channel(sidecar.grpc_address) as channel:
-        process = channel.stream_stream(
-            "/envoy.service.ext_proc.v3.ExternalProcessor/Process",
-            wire.ProcessingRequest.SerializeToString,
-            wire.ProcessingResponse.FromString,
-        )
-        *_, reply = process(iter(sent))
+        message(response_headers=headers({"content-type": b"text/event-stream"})),
+        message(response_body={"body": chunk}),
+    )
     expected = chunk.replace(usage, b"").replace(SERVED.encode(), b"a")
     assert reply.response_body.response.body_mutation.body == expected
     wait_for(lambda: any((line.get("usage") or {}).get("output") == size for line in sidecar.logs("request")))

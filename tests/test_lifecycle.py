@@ -13,9 +13,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc.domain.address import split_address
-from extproc.envoy.service import SERVICE
-from extproc.envoy.wire import ext_proc_pb2 as wire
 from extproc.local.simulated_replies import Generation
+from tests.harness.ext_proc import CHAT_HEADERS, replies_to
 from tests.harness.pods import Pod, Script
 from tests.harness.product import Envoy, Sidecar, Up, chat, pool
 from tests.harness.waiting import wait_for
@@ -86,11 +85,8 @@ def test_after_thousands_of_cancels_nothing_is_in_flight_and_each_counted_once(r
 
 def test_a_message_that_is_not_protobuf_ends_its_stream_and_leaves_nothing_open(run):
     sidecar = run(Sidecar({"pools": [pool(run(Pod()))]}))
-    first = wire.ProcessingRequest()
-    for key, value in {":method": b"POST", ":path": b"/v1/chat/completions"}.items():
-        first.request_headers.headers.headers.add(key=key, raw_value=value)
-    with grpc.insecure_channel(sidecar.grpc_address) as channel, pytest.raises(grpc.RpcError) as ended:
-        list(channel.stream_stream(f"/{SERVICE}/Process")(iter([first.SerializeToString(), b"\xff"])))
+    with pytest.raises(grpc.RpcError) as ended:
+        replies_to(sidecar, CHAT_HEADERS, b"\xff")
     assert ended.value.code() == grpc.StatusCode.INTERNAL
     sidecar.wait_until_idle()
     assert sidecar.metric("extproc_internal_faults_total", stage="stream") == 1
