@@ -21,12 +21,11 @@ _parse = wire.ProcessingRequest.FromString
 
 
 async def converse(gateway: Gateway, context: Any) -> None:
-    call = Call(context)
+    call = FASTEST_CALL(context)
     if (data := await call.read()) is None:
         return
     first = _parse(data)
     stream = Stream(gateway, first)
-    call = FASTEST_CALL(context)
     talk = _talk(stream, first, call)
     del data, first  # they have the client's key
     try:
