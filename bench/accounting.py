@@ -12,7 +12,7 @@ from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
 from extproc.usage.labels import Labels
-from extproc.usage.ledger import Bookkeeper
+from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.usage.limits import Limits
 from extproc.usage.meters import Meters
 from extproc.usage.metrics import UsageMetrics
@@ -68,7 +68,7 @@ async def main() -> None:
         "usage metrics": await microseconds(UsageMetrics(CollectorRegistry(), labels).record),
         "recorder": await microseconds(record),
         "console's live usage": await microseconds(
-            RecentUsage(Bookkeeper(config, catalog, labels), labels).record
+            RecentUsage(LedgerEntryBuilder(config, catalog, labels), labels).record
         ),
         "two limits, one replica": await microseconds(limit),
     }

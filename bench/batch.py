@@ -26,9 +26,9 @@ from bench.routing.pods import modelled_pods
 from extproc.batch.reader import MAX_INPUT_BYTES, MAX_LINES
 from extproc.config.schema import MIB
 from extproc.formats.request import BYTES_PER_TOKEN
-from tests.harness.product import Up, chat, client_for
-from tests.harness.services import Postgres
-from tests.harness.stores import ENDED, request_line, sdk
+from testkit.product import Up, chat, client_for
+from testkit.services import Postgres
+from testkit.stores import ENDED, request_line, sdk
 
 PATH = "/v1/chat/completions"
 PODS = 2

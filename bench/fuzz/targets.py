@@ -12,7 +12,7 @@ import msgspec
 from extproc.batch.reader import BadInput, InputReader
 from extproc.config import Config, ConfigError, parse_config
 from extproc.domain.address import split_address
-from extproc.exchange.reply_watch import ReplyWatch
+from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.rewriting import rewrite_request
 from extproc.fleet.engines import read_load
 from extproc.formats.apis import canonical_path, find_api
@@ -20,8 +20,8 @@ from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reassembly import reassemble
 from extproc.formats.reply import Edits
-from extproc.formats.request import Ask, read_request
-from tests.harness.captures import CAPTURES, cut, load_captures
+from extproc.formats.request import ParsedRequest, read_request
+from testkit.captures import CAPTURES, cut, load_captures
 
 APIS = [find_api("POST", path)[0] for path in ("/chat/completions", "/responses", "/messages")]
 
@@ -58,7 +58,7 @@ def reply(data: bytes) -> None:
         for edits in (Edits(), Edits(hide_usage=True, hide_running_usage=True), Edits("alias")):
             results = []
             for chunks in ([data], _cut_somewhere(data)):
-                watch = ReplyWatch(api, Ask(), 200, {}, edits, 0)
+                watch = ResponseTracker(api, ParsedRequest(), 200, {}, edits, 0)
                 out = b"".join(watch.feed(chunk, end=False) for chunk in chunks) + watch.feed(b"", end=True)
                 assert watch.problem != "fault"
                 assert edits or out.startswith(data)

@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from tests.harness.captures import CAPTURES, load_captures
+from testkit.captures import CAPTURES, load_captures
 
 MODEL = "smollm2"
 

@@ -14,8 +14,8 @@ import psutil
 from bench.overhead.pods import MODEL
 from extproc.local import bootstrap
 from extproc.local.children import free_address
-from tests.harness.product import Envoy, Sidecar, client_for, processor_of
-from tests.harness.waiting import wait_for
+from testkit.product import Envoy, Sidecar, client_for, processor_of
+from testkit.waiting import wait_for
 
 ENVOY, FLOOR, OURS, SGLANG, EXTERNAL = "Envoy alone", "floor", "llm-extproc", "sglang-router", "external"
 ALIAS = "alias"

@@ -19,11 +19,11 @@ from extproc.fleet.probes import Prober
 from extproc.formats.request import read_request
 from extproc.routing.news import TOPIC
 from extproc.routing.sharing import HEARTBEAT_SECONDS, Sharing
-from tests.harness.pods import Pod, Script, in_background
-from tests.harness.product import Sidecar, Up, chat, pool
-from tests.harness.programs import ROOT
-from tests.harness.routing import Rig, outcome
-from tests.harness.services import Valkey
+from testkit.pods import Pod, Script, in_background
+from testkit.product import Sidecar, Up, chat, pool
+from testkit.programs import ROOT
+from testkit.routing import Rig, outcome
+from testkit.services import Valkey
 
 MEASURE_SECONDS = 10
 # Fewer requests a second would be lost in the noise. At this rate each event still has its own message.

@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from bench.routing.engine import BLOCK_TOKENS, Engine, Job
 from extproc.formats.apis import find_api
-from extproc.formats.request import BYTES_PER_TOKEN, Ask, read_request
+from extproc.formats.request import BYTES_PER_TOKEN, ParsedRequest, read_request
 from extproc.local.simulated import DEFAULT_OUTPUT_TOKENS, SimulatedServer
 from extproc.local.simulated_replies import Generation
 
@@ -105,7 +105,7 @@ async def _respond(
     return response
 
 
-def _blocks(ask: Ask) -> list[int]:
+def _blocks(ask: ParsedRequest) -> list[int]:
     prompt, blocks = b"".join(ask.prompt), [0]
     for end in range(BLOCK_BYTES, min(len(prompt), ask.prompt_tokens * BYTES_PER_TOKEN) + 1, BLOCK_BYTES):
         blocks.append(xxh3_64_intdigest(prompt[end - BLOCK_BYTES : end], blocks[-1]))

@@ -15,7 +15,7 @@ from extproc.fleet.endpoint import EngineLoad, Member
 from extproc.fleet.probes import BUSY_INTERVAL_SECONDS, IDLE_INTERVAL_SECONDS
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
-from extproc.routing.demand import Demand
+from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 
 Clock = Callable[[], float]
@@ -44,7 +44,7 @@ class Production:
 
     def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
         call, arrived_at = flight.call, self._clock()
-        demand = Demand(
+        demand = RoutingRequest(
             prompt=[memoryview(call.text())],
             prompt_tokens=call.prompt_tokens,
             stream=call.stream,

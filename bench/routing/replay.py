@@ -23,9 +23,9 @@ from bench.routing.pods import MODEL, modelled_pods
 from bench.routing.simulation import Result
 from bench.routing.workloads import Call, Workload
 from extproc.local.children import free_address
-from tests.harness.product import Envoy, Sidecar, client_for
-from tests.harness.services import Valkey
-from tests.harness.waiting import wait_for
+from testkit.product import Envoy, Sidecar, client_for
+from testkit.services import Valkey
+from testkit.waiting import wait_for
 
 MAX_LAG_SECONDS = 0.05
 

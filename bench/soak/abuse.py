@@ -15,7 +15,7 @@ from aiohttp import web
 from bench.soak.checks import Checks
 from extproc.config.schema import MIB
 from extproc.local.simulated import SimulatedServer
-from tests.harness.product import Up, chat, pool
+from testkit.product import Up, chat, pool
 
 MEMORY_CAP = 1024 * MIB  # the chart's limit
 LONGEST_STALL_SECONDS = 1

@@ -17,7 +17,7 @@ from bench.soak.checks import Checks
 from extproc.domain.address import split_address
 from extproc.formats.request import read_request
 from extproc.local.simulated import SimulatedServer
-from tests.harness.product import Up, pool
+from testkit.product import Up, pool
 
 CLIENTS = 48
 PATHS = {"chat/completions": 5, "completions": 1, "responses": 1, "messages": 2, "embeddings": 1}

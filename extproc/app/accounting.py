@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from extproc.app import limits
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.config import ConfigError
 from extproc.telemetry import export_value
 from extproc.usage.access_log import log_request
@@ -18,34 +18,34 @@ from extproc.web.requests import RecorderApi
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-async def attach(parts: Parts) -> None:
-    await limits.attach(parts)
-    parts.gateway.on_settled += [
-        UsageMetrics(parts.metrics, parts.labels).record,
-        partial(log_request, parts.config),
+async def attach(context: AppContext) -> None:
+    await limits.attach(context)
+    context.gateway.on_settled += [
+        UsageMetrics(context.metrics, context.labels).record,
+        partial(log_request, context.config),
     ]
-    _attach_recorder(parts)
-    _attach_tracing(parts)
+    _attach_recorder(context)
+    _attach_tracing(context)
 
 
-def _attach_recorder(parts: Parts) -> None:
-    recorder, cluster = Recorder(parts.config), parts.cluster
-    parts.gateway.on_start.append(recorder.start)
-    parts.gateway.on_settled.append(recorder.settle)
+def _attach_recorder(context: AppContext) -> None:
+    recorder, cluster = Recorder(context.config), context.cluster
+    context.gateway.on_start.append(recorder.start)
+    context.gateway.on_settled.append(recorder.settle)
     help = "What the recorder holds, as counted against recorder.maxBytes."
-    export_value(parts.metrics, "extproc_recorder_bytes", help, lambda: recorder.size)
-    api = RecorderApi(parts.gateway, recorder, cluster.replica if cluster else "")
-    parts.admin.add_routes(api.routes())
+    export_value(context.metrics, "extproc_recorder_bytes", help, lambda: recorder.size)
+    api = RecorderApi(context.gateway, recorder, cluster.replica if cluster else "")
+    context.admin.add_routes(api.routes())
     if cluster:
         from extproc.cluster.peers import Peers
 
         peers = Peers(cluster, "recorder", api.answer_replica)
         api.ask_others = peers.ask
-        parts.spawn(peers.run)
+        context.spawn(peers.run)
 
 
-def _attach_tracing(parts: Parts) -> None:
-    settings, variable = parts.config.current.tracing, os.environ.get
+def _attach_tracing(context: AppContext) -> None:
+    settings, variable = context.config.current.tracing, os.environ.get
     switched_off = (
         variable("OTEL_SDK_DISABLED", "").lower() == "true" or variable("OTEL_TRACES_EXPORTER") == "none"
     )
@@ -63,5 +63,5 @@ def _attach_tracing(parts: Parts) -> None:
         structlog.get_logger().warning(problem)
         return
     spans = Spans(settings)
-    parts.gateway.on_settled.append(spans.record)
-    parts.stack.push_async_callback(asyncio.to_thread, spans.close)
+    context.gateway.on_settled.append(spans.record)
+    context.stack.push_async_callback(asyncio.to_thread, spans.close)

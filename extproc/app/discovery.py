@@ -1,18 +1,18 @@
 """Wires the sources of endpoints."""
 
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.fleet.discovery import Discovery
 from extproc.telemetry import export
 
 
-def attach(parts: Parts) -> None:
-    discovery = Discovery(parts.config, parts.gateway.fleet)
-    parts.readiness.append(discovery.why_not_synced)
+def attach(context: AppContext) -> None:
+    discovery = Discovery(context.config, context.gateway.fleet)
+    context.readiness.append(discovery.why_not_synced)
     export(
-        parts.metrics,
+        context.metrics,
         "extproc_discovery_staleness_seconds",
         "Time since the Kubernetes API last confirmed a pool's pods. Under 60 while the watch is healthy.",
         ("pool",),
         lambda: [((pool,), seconds) for pool, seconds in discovery.staleness().items()],
     )
-    parts.spawn(discovery.run)
+    context.spawn(discovery.run)

@@ -5,7 +5,7 @@ import asyncio
 import structlog
 from prometheus_client import Counter
 
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.domain.limits import SharedMeters
 from extproc.telemetry import export_value
 from extproc.usage.limits import Limits
@@ -19,45 +19,45 @@ START_SECONDS = 10
 log = structlog.get_logger()
 
 
-async def attach(parts: Parts) -> None:
+async def attach(context: AppContext) -> None:
     help = "Requests that went past a limit. action is refused, or reported for a report-only limit."
     labels = ("tenant", "limit", "per", "action")
-    breaches = Counter("extproc_limit_breaches_total", help, labels, registry=parts.metrics)
+    breaches = Counter("extproc_limit_breaches_total", help, labels, registry=context.metrics)
 
     def count_breach(tenant: str, gauge: Gauge, refused: bool) -> None:
         action = "refused" if refused else "reported"
-        breaches.labels(parts.labels.tenant(tenant), gauge.kind, gauge.per or "", action).inc()
+        breaches.labels(context.labels.tenant(tenant), gauge.kind, gauge.per or "", action).inc()
 
     async def sweep() -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             await meters.forget_expired()
 
-    meters = Meters(parts.config)
-    parts.gateway.limiter = Limits(parts.config, meters, count_breach, _share(parts, meters))
-    parts.spawn(sweep)
-    await _follow_ledger(parts, meters)
+    meters = Meters(context.config)
+    context.gateway.limiter = Limits(context.config, meters, count_breach, _share(context, meters))
+    context.spawn(sweep)
+    await _follow_ledger(context, meters)
 
 
-def _share(parts: Parts, meters: Meters) -> SharedMeters | None:
-    if parts.cluster is None:
+def _share(context: AppContext, meters: Meters) -> SharedMeters | None:
+    if context.cluster is None:
         return None
     from extproc.cluster.limits import ValkeyMeters
 
-    shared = ValkeyMeters(parts.cluster, parts.config.current.replicas)
-    parts.cluster.subscribe(lambda: shared.publish(meters))  # Valkey may have come back empty
-    parts.stack.push_async_callback(shared.flush)
-    parts.spawn(shared.run)
+    shared = ValkeyMeters(context.cluster, context.config.current.replicas)
+    context.cluster.subscribe(lambda: shared.publish(meters))  # Valkey may have come back empty
+    context.stack.push_async_callback(shared.flush)
+    context.spawn(shared.run)
     help = "Requests checked against this replica's share of a limit, because Valkey did not answer."
-    export_value(parts.metrics, "extproc_limit_local_decisions_total", help, lambda: shared.local_decisions)
+    export_value(context.metrics, "extproc_limit_local_decisions_total", help, lambda: shared.local_decisions)
     return shared
 
 
-async def _follow_ledger(parts: Parts, meters: Meters) -> None:
+async def _follow_ledger(context: AppContext, meters: Meters) -> None:
     """The ledger knows what was used before a restart, before a limit was set, or before Valkey lost it."""
-    if (ledger := parts.ledger) is None:
+    if (ledger := context.ledger) is None:
         return
-    behind, cluster = asyncio.Event(), parts.cluster
+    behind, cluster = asyncio.Event(), context.cluster
 
     async def catch_up(timeout: float | None) -> None:
         try:
@@ -74,7 +74,7 @@ async def _follow_ledger(parts: Parts, meters: Meters) -> None:
                 await catch_up(None)
 
     await catch_up(START_SECONDS)
-    parts.config.subscribe(behind.set)
+    context.config.subscribe(behind.set)
     if cluster:
         cluster.subscribe(behind.set)
-    parts.spawn(follow)
+    context.spawn(follow)

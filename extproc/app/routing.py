@@ -3,32 +3,32 @@
 import asyncio
 from collections.abc import Callable
 
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.fleet.probes import Prober
 
 ADMISSION_TICK_SECONDS = 0.025
 REVIEW_SECONDS = 1
 
 
-async def attach(parts: Parts) -> None:
-    fleet, router = parts.gateway.fleet, parts.gateway.router
-    prober = Prober(parts.config, fleet, parts.http, router.is_busy, router.observe)
-    parts.spawn(prober.run)
-    parts.readiness.append(
+async def attach(context: AppContext) -> None:
+    fleet, router = context.gateway.fleet, context.gateway.router
+    prober = Prober(context.config, fleet, context.http, router.is_busy, router.observe)
+    context.spawn(prober.run)
+    context.readiness.append(
         lambda: "" if all(endpoint.probed for endpoint in fleet.endpoints) else "endpoints are being probed"
     )
-    if parts.cluster:
+    if context.cluster:
         from extproc.app import sharing  # one replica need not import a Valkey client
 
-        sharing.attach(parts, parts.cluster, prober)
-    _every(parts, ADMISSION_TICK_SECONDS, parts.gateway.admission.tick)
-    _every(parts, REVIEW_SECONDS, router.books.review)
+        sharing.attach(context, context.cluster, prober)
+    _every(context, ADMISSION_TICK_SECONDS, context.gateway.admission.tick)
+    _every(context, REVIEW_SECONDS, router.books.review)
 
 
-def _every(parts: Parts, seconds: float, job: Callable[[], None]) -> None:
+def _every(context: AppContext, seconds: float, job: Callable[[], None]) -> None:
     async def repeat() -> None:
         while True:
             await asyncio.sleep(seconds)
             job()
 
-    parts.spawn(repeat)
+    context.spawn(repeat)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from prometheus_client import Counter, Histogram
 
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.domain.values import Outcome
 from extproc.fleet.endpoint import Endpoint
 from extproc.routing.steering import SteeringWatch
@@ -14,14 +14,14 @@ from extproc.telemetry import Samples, export, export_value
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-def attach(parts: Parts) -> None:
-    _export_endpoints(parts)
-    _export_queue(parts)
-    _export_picks(parts)
+def attach(context: AppContext) -> None:
+    _export_endpoints(context)
+    _export_queue(context)
+    _export_picks(context)
 
 
-def _export_endpoints(parts: Parts) -> None:
-    fleet, router = parts.gateway.fleet, parts.gateway.router
+def _export_endpoints(context: AppContext) -> None:
+    fleet, router = context.gateway.fleet, context.gateway.router
 
     def inflight() -> Samples:
         # A pod's successor may have its address while its last requests finish.
@@ -34,10 +34,10 @@ def _export_endpoints(parts: Parts) -> None:
         def samples() -> Samples:
             return {(each.pool, each.address): read(each) for each in fleet.endpoints}.items()
 
-        export(parts.metrics, name, help, ("pool", "endpoint"), samples)
+        export(context.metrics, name, help, ("pool", "endpoint"), samples)
 
     help = "Requests that this replica has open on an endpoint."
-    export(parts.metrics, "extproc_inflight_requests", help, ("pool", "endpoint"), inflight)
+    export(context.metrics, "extproc_inflight_requests", help, ("pool", "endpoint"), inflight)
     for_each(
         "extproc_endpoint_requests",
         "Requests that all replicas have open on an endpoint, as this replica sees it.",
@@ -65,8 +65,8 @@ def _export_endpoints(parts: Parts) -> None:
     )
 
 
-def _export_queue(parts: Parts) -> None:
-    registry, admission = parts.metrics, parts.gateway.admission
+def _export_queue(context: AppContext) -> None:
+    registry, admission = context.metrics, context.gateway.admission
     help = "Live requests waiting in this replica because every endpoint for them is full."
     export_value(registry, "extproc_queued_requests", help, lambda: admission.queued)
     export_value(
@@ -81,15 +81,15 @@ def _export_queue(parts: Parts) -> None:
         if outcome.queued and not outcome.request.batch:
             waits.observe(outcome.queued)
 
-    parts.gateway.on_settled.append(record)
+    context.gateway.on_settled.append(record)
 
 
-def _export_picks(parts: Parts) -> None:
+def _export_picks(context: AppContext) -> None:
     steering = SteeringWatch()
     help = "Requests that Envoy sent elsewhere than we picked, beyond what its retries explain."
-    export_value(parts.metrics, "extproc_picks_ignored_total", help, lambda: steering.ignored)
+    export_value(context.metrics, "extproc_picks_ignored_total", help, lambda: steering.ignored)
     help = "Prompt tokens found in the server's cache: as routing predicted, and as the server reported."
-    hits = Counter("extproc_cache_hit_tokens_total", help, ("pool", "source"), registry=parts.metrics)
+    hits = Counter("extproc_cache_hit_tokens_total", help, ("pool", "source"), registry=context.metrics)
 
     def record_hits(outcome: Outcome) -> None:
         pick, usage = outcome.pick, outcome.usage
@@ -100,4 +100,4 @@ def _export_picks(parts: Parts) -> None:
         if usage.cached_input is not None:
             hits.labels(pick.pool, "reported").inc(usage.cached_input)
 
-    parts.gateway.on_settled += [steering.record, record_hits]
+    context.gateway.on_settled += [steering.record, record_hits]

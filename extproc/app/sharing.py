@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from extproc.app.parts import Parts
+from extproc.app.context import AppContext
 from extproc.cluster.broadcast import ValkeyBroadcast
 from extproc.cluster.connection import Cluster
 from extproc.domain.broadcast import Broadcast
@@ -17,8 +17,8 @@ BATCH_SECONDS = 0.01
 MAX_CATCH_UP_SECONDS = 10
 
 
-def attach(parts: Parts, cluster: Cluster, prober: Prober) -> None:
-    sharing = Sharing(cluster.replica, parts.gateway.fleet, parts.gateway.router, prober)
+def attach(context: AppContext, cluster: Cluster, prober: Prober) -> None:
+    sharing = Sharing(cluster.replica, context.gateway.fleet, context.gateway.router, prober)
     broadcast: Broadcast = ValkeyBroadcast(cluster, TOPIC)
     has_news, is_urgent = asyncio.Event(), asyncio.Event()
 
@@ -52,14 +52,14 @@ def attach(parts: Parts, cluster: Cluster, prober: Prober) -> None:
 
     sharing.on_news = on_news
     give_up_at = time.monotonic() + MAX_CATCH_UP_SECONDS
-    parts.readiness.append(why_unready)
-    parts.stack.push_async_callback(flush)
-    parts.spawn(listen)
-    parts.spawn(publish)
+    context.readiness.append(why_unready)
+    context.stack.push_async_callback(flush)
+    context.spawn(listen)
+    context.spawn(publish)
     help = "Other replicas whose requests this one has heard of in full."
-    export_value(parts.metrics, "extproc_peers_in_step", help, lambda: len(sharing.peers_in_step))
+    export_value(context.metrics, "extproc_peers_in_step", help, lambda: len(sharing.peers_in_step))
     export(
-        parts.metrics,
+        context.metrics,
         "extproc_sharing_losses_total",
         "Times that messages between replicas were lost: a gap, an overflow of our outbox, or unreadable.",
         ("reason",),

@@ -12,8 +12,8 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from extproc.app import accounting, console, discovery, routing, routing_metrics, storage, vitals
-from extproc.app.parts import Parts
+from extproc.app import accounting, console, discovery, routing, routing_metrics, self_metrics, storage
+from extproc.app.context import AppContext
 from extproc.app.process import StopSignals
 from extproc.config import LiveConfig
 from extproc.domain.address import join_address, split_address
@@ -50,37 +50,37 @@ class Sidecar:
         stack.push_async_callback(http.close)
         admin = admin_app(config, registry, self.why_unready)
         api = web.Application(middlewares=[refusals_as_json])
-        self.parts = Parts(config, gateway, registry, Labels(config, catalog), http, admin, api, stack)
+        self.context = AppContext(config, gateway, registry, Labels(config, catalog), http, admin, api, stack)
         self.grpc_address = self.api_address = self.admin_address = ""
         self._processor = ProcessorServer(gateway)
         self._why_not_yet = "starting"
 
     async def start(self, logs: LogWriter) -> None:
-        parts, config = self.parts, self.parts.config.current
-        vitals.attach(parts, logs)
+        context, config = self.context, self.context.config.current
+        self_metrics.attach(context, logs)
         if config.valkey:
             await self._join_cluster(config.valkey)
-        discovery.attach(parts)
-        await routing.attach(parts)
-        routing_metrics.attach(parts)
-        await storage.attach(parts)
-        await accounting.attach(parts)
-        console.attach(parts)
-        parts.spawn(parts.config.follow_file)
-        parts.admin.middlewares.append(self._flush_outcomes)
-        parts.stack.callback(parts.gateway.flush)
+        discovery.attach(context)
+        await routing.attach(context)
+        routing_metrics.attach(context)
+        await storage.attach(context)
+        await accounting.attach(context)
+        console.attach(context)
+        context.spawn(context.config.follow_file)
+        context.admin.middlewares.append(self._flush_outcomes)
+        context.stack.callback(context.gateway.flush)
 
-        self.admin_address = await self._listen(parts.admin, config.admin_listen)
-        self.api_address = await self._listen(parts.api, config.api_listen)
+        self.admin_address = await self._listen(context.admin, config.admin_listen)
+        self.api_address = await self._listen(context.api, config.api_listen)
         self.grpc_address = await self._processor.start(config.grpc_listen, config.tls)
-        parts.stack.push_async_callback(self._processor.stop)
+        context.stack.push_async_callback(self._processor.stop)
 
     def why_unready(self) -> str:
-        return "draining" if self.parts.draining.is_set() else self._why_not_yet
+        return "draining" if self.context.draining.is_set() else self._why_not_yet
 
     async def become_ready(self) -> None:
         """Once ready, ready until the drain: a new pod or a lost watch must not take the gateway down."""
-        while reason := next(filter(None, (check() for check in self.parts.readiness)), ""):
+        while reason := next(filter(None, (check() for check in self.context.readiness)), ""):
             self._why_not_yet = reason
             await asyncio.sleep(POLL_SECONDS)
         await self._processor.set_ready(True)
@@ -90,9 +90,9 @@ class Sidecar:
 
     async def drain(self) -> None:
         """Turns unready but serves on, new streams too, until none is open."""
-        settings = self.parts.config.current.drain
+        settings = self.context.config.current.drain
         give_up_at = time.monotonic() + settings.timeout_seconds
-        self.parts.draining.set()
+        self.context.draining.set()
         await self._processor.set_ready(False)
         log.info("draining", open_streams=self._processor.open_streams)
         await asyncio.sleep(min(settings.delay_seconds, settings.timeout_seconds))
@@ -101,24 +101,26 @@ class Sidecar:
 
     @web.middleware
     async def _flush_outcomes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self.parts.gateway.flush()
+        self.context.gateway.flush()
         return await handler(request)
 
     async def _join_cluster(self, url: str) -> None:
         from extproc.cluster.connection import Cluster  # one replica need not import a Valkey client
 
-        parts = self.parts
-        parts.cluster = cluster = Cluster(url)
-        parts.stack.push_async_callback(cluster.close)
+        context = self.context
+        context.cluster = cluster = Cluster(url)
+        context.stack.push_async_callback(cluster.close)
         await cluster.beat()
-        parts.spawn(cluster.run)
-        export_value(parts.metrics, "extproc_valkey_up", "1 while Valkey answers.", lambda: cluster.is_up)
-        export_value(parts.metrics, "extproc_replicas", "Replicas seen alive.", lambda: len(cluster.replicas))
+        context.spawn(cluster.run)
+        export_value(context.metrics, "extproc_valkey_up", "1 while Valkey answers.", lambda: cluster.is_up)
+        export_value(
+            context.metrics, "extproc_replicas", "Replicas seen alive.", lambda: len(cluster.replicas)
+        )
 
     async def _listen(self, app: web.Application, address: str) -> str:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=10)
         await runner.setup()
-        self.parts.stack.push_async_callback(runner.cleanup)
+        self.context.stack.push_async_callback(runner.cleanup)
         host, port = split_address(address)
         try:
             # No host is every address of both families; asyncio would make `::` IPv6 alone.

@@ -13,7 +13,7 @@ from msgspec.json import encode
 
 from extproc.batch import results
 from extproc.batch.reader import MAX_INPUT_BYTES, BadInput, InputReader
-from extproc.batch.sending import Attempt, Placed, Sender
+from extproc.batch.sending import AdmittedLine, Attempt, Sender
 from extproc.config.schema import MIB
 from extproc.domain.batches import STOPPING, Batch, BatchStore, File, FileStore, Line, LineResult
 from extproc.domain.storage import StoreUnavailable
@@ -55,8 +55,8 @@ class Job:
         if self.batch.status in STOPPING:
             write_off = results.cancelled if self.batch.status == "cancelling" else results.expired
             async for lines in self._pending():
-                await _patiently(self._store.record, self.batch.id, list(map(write_off, lines)))
-        await _patiently(self._store.close, self.batch.id)
+                await _retry_while_store_down(self._store.record, self.batch.id, list(map(write_off, lines)))
+        await _retry_while_store_down(self._store.close, self.batch.id)
 
     def update(self, batch: Batch) -> None:
         if batch.status in STOPPING:
@@ -77,24 +77,26 @@ class Job:
             if batch.input_size > MAX_INPUT_BYTES:
                 raise BadInput("file_too_large", f"The input file is over {MAX_INPUT_BYTES // MIB} MB.")
             while True:
-                piece, position = await _patiently(self._files.read, file, position)
+                piece, position = await _retry_while_store_down(self._files.read, file, position)
                 if not piece and position < batch.input_size:
                     raise BadInput("file_deleted", "The input file was deleted as the batch was made.")
                 lines = await asyncio.to_thread(reader.feed, piece)
                 for at in range(0, len(lines), ROWS_PER_WRITE):
-                    await _patiently(self._store.add_lines, batch.id, lines[at : at + ROWS_PER_WRITE])
+                    await _retry_while_store_down(
+                        self._store.add_lines, batch.id, lines[at : at + ROWS_PER_WRITE]
+                    )
                 if not piece:
                     break
         except BadInput as bad:
             errors = [{"code": bad.code, "message": bad.message, "line": None}, *reader.errors]
-            await _patiently(self._store.reject, batch.id, encode(errors).decode())
+            await _retry_while_store_down(self._store.reject, batch.id, encode(errors).decode())
             return False
-        self.batch = await _patiently(self._store.accept, batch.id)
+        self.batch = await _retry_while_store_down(self._store.accept, batch.id)
         return True
 
     async def _pending(self) -> AsyncIterator[list[Line]]:
         after = b""
-        while lines := await _patiently(self._store.pending, self.batch.id, after):
+        while lines := await _retry_while_store_down(self._store.pending, self.batch.id, after):
             yield lines
             after = lines[-1].sort_key
 
@@ -114,7 +116,7 @@ class Job:
         while True:
             attempt = await self._attempt(line, avoid=attempt.endpoint)
             failures += attempt.result is not None
-            if attempt.result and (not attempt.may_pass or failures == ATTEMPTS):
+            if attempt.result and (not attempt.retryable or failures == ATTEMPTS):
                 self._retrying.discard(line.number)
                 self._unsaved.append(attempt.result)
                 self._unsaved_bytes += len(attempt.result.data)
@@ -128,8 +130,8 @@ class Job:
 
     async def _attempt(self, line: Line, avoid: str) -> Attempt:
         async with self._turn:
-            while not isinstance(placed := await self._sender.place(self.batch, line, avoid), Placed):
-                if not placed.may_pass:
+            while not isinstance(placed := await self._sender.place(self.batch, line, avoid), AdmittedLine):
+                if not placed.retryable:
                     return placed
                 self._line_ended.clear()  # a line that ends gives back what it reserved
                 with suppress(TimeoutError):
@@ -150,13 +152,15 @@ class Job:
         """Until no line is left to give one. Results that finish together share a transaction."""
         while self._unsaved or self._sent or not all(task.done() for task in self._waiting):
             if some := self._unsaved[:ROWS_PER_WRITE]:
-                await _patiently(self._store.record, self.batch.id, some)
+                await _retry_while_store_down(self._store.record, self.batch.id, some)
                 del self._unsaved[: len(some)]
                 self._unsaved_bytes -= sum(len(result.data) for result in some)
             await asyncio.sleep(SAVE_SECONDS)
 
 
-async def _patiently(transaction: Callable[P, Awaitable[T]], *args: P.args, **named: P.kwargs) -> T:
+async def _retry_while_store_down(
+    transaction: Callable[P, Awaitable[T]], *args: P.args, **named: P.kwargs
+) -> T:
     """Outlasts an outage. Every transaction of a job is safe to repeat."""
     while True:
         with suppress(StoreUnavailable):

@@ -14,7 +14,7 @@ from extproc.config.schema import MIB
 from extproc.domain.batches import Line
 from extproc.formats.apis import canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson, fields, small_value
-from extproc.formats.request import Ask, read_request
+from extproc.formats.request import ParsedRequest, read_request
 
 ENDPOINTS = ("/v1/responses", "/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 MAX_LINES = 50_000
@@ -146,7 +146,7 @@ def _custom_id(raw: Raw | None) -> bytes:
     return json.dumps(value).encode()  # one spelling, in ASCII, even of half a surrogate pair
 
 
-def _body(raw: Raw | None) -> tuple[bytes, Ask]:
+def _body(raw: Raw | None) -> tuple[bytes, ParsedRequest]:
     if raw is None:
         raise _missing("body")
     body = bytes(raw)
@@ -160,7 +160,7 @@ def _missing(name: str) -> BadInput:
     return BadInput("missing_field", f"The line has no `{name}`.")
 
 
-def _prefix_key(ask: Ask) -> bytes:
+def _prefix_key(ask: ParsedRequest) -> bytes:
     """Hashes of ever longer prefixes. Sorted by these, prompts that start alike are neighbours."""
     prompt, digest, start = b"".join(ask.prompt), zlib.crc32(ask.model.encode() + ask.cache_salt), 0
     key = digest.to_bytes(4)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from extproc.batch.pace import Flight, Pace
 from extproc.batch.results import failed, replied
+from extproc.batch.throttle import BatchThrottle, RunningLine
 from extproc.config.schema import MIB
 from extproc.domain.batches import Batch, Line, LineResult
 from extproc.domain.values import Refusal
@@ -15,7 +15,8 @@ from extproc.exchange.exchange import Exchange
 from extproc.exchange.gateway import Gateway
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.jsonbytes import fields, remove_member, set_member, small_value, text
-from extproc.usage.ledger import Bookkeeper
+from extproc.tenants.principal import Principal
+from extproc.usage.ledger import LedgerEntryBuilder
 
 ATTEMPT_SECONDS = 3600
 MAX_REPLY_BYTES = 64 * MIB
@@ -25,54 +26,63 @@ _JSON = {"content-type": "application/json"}
 _INTERRUPTED = Refusal(409, "batch_line_interrupted", "The line was stopped before it finished.")
 
 
-class Placed(NamedTuple):
+class AdmittedLine(NamedTuple):
     exchange: Exchange
     body: bytes
 
 
 class Attempt(NamedTuple):
     result: LineResult | None  # None if the line got no fair try, which must not count against it
-    may_pass: bool = False  # another attempt could do better
+    retryable: bool = False  # another attempt could do better
     endpoint: str = ""
     retry_after: float = 0
 
 
 class Sender:
     def __init__(
-        self, gateway: Gateway, http: aiohttp.ClientSession, pace: Pace, bookkeeper: Bookkeeper
+        self,
+        gateway: Gateway,
+        http: aiohttp.ClientSession,
+        throttle: BatchThrottle,
+        entry_builder: LedgerEntryBuilder,
     ) -> None:
-        self._gateway, self._http, self._pace, self._bookkeeper = gateway, http, pace, bookkeeper
+        self._gateway, self._http, self._throttle, self._entry_builder = (
+            gateway,
+            http,
+            throttle,
+            entry_builder,
+        )
 
-    async def place(self, batch: Batch, line: Line, avoid: str) -> Placed | Attempt:
+    async def place(self, batch: Batch, line: Line, avoid: str) -> AdmittedLine | Attempt:
         """Waits for an endpoint with room. Gives an Attempt if the gateway itself refuses the line."""
         gateway = self._gateway
         body, model, has_a_home = self._prepare(batch, line.data)
         # The long wait comes first, so that the request is timed and booked from when it can run.
-        await self._pace.room(lambda: self._serving(model, avoid))
+        await self._throttle.room(lambda: self._serving(model, avoid))
         config = gateway.config.current
         was_removed = config.keys and batch.tenant not in config.tenants_by_name
         if was_removed or config.rules_for(batch.tenant).suspended or not gateway.fleet.endpoints:
-            return Attempt(None, may_pass=True, retry_after=1)
+            return Attempt(None, retryable=True, retry_after=1)
         exchange = Exchange(gateway, "POST", batch.endpoint, _JSON | {"x-request-id": batch.id}, batch=True)
         try:
-            exchange.act_for(batch.tenant, batch.key_name)
+            exchange.act_for(Principal(batch.tenant, batch.key_name))
             exchange.read(body)
-            roomy = await self._pace.room(lambda: self._serving(exchange.model, avoid))
+            roomy = await self._throttle.room(lambda: self._serving(exchange.model, avoid))
             if waiting := exchange.admit(None if has_a_home else roomy or None):
                 await waiting
-            return Placed(exchange, exchange.upstream_body(body))
+            return AdmittedLine(exchange, exchange.upstream_body(body))
         except Refusal as refusal:
             error = exchange.refuse(refusal)
             exchange.settle()
-            may_pass = refusal.status == 503 or "retry-after" in refusal.headers
-            if may_pass and refusal.headers.get("x-should-retry") != "false":
-                return Attempt(None, may_pass=True, retry_after=float(refusal.headers.get("retry-after", 1)))
+            retryable = refusal.status == 503 or "retry-after" in refusal.headers
+            if retryable and refusal.headers.get("x-should-retry") != "false":
+                return Attempt(None, retryable=True, retry_after=float(refusal.headers.get("retry-after", 1)))
             return Attempt(replied(line, refusal.status, exchange.request.id, error))
         except BaseException:
             exchange.abandon(_INTERRUPTED)
             raise
 
-    async def send(self, line: Line, placed: Placed) -> Attempt:
+    async def send(self, line: Line, placed: AdmittedLine) -> Attempt:
         exchange, failure = placed.exchange, _INTERRUPTED
         assert exchange.lease is not None
         endpoint, limit = exchange.lease.endpoint, asyncio.timeout(ATTEMPT_SECONDS)
@@ -81,14 +91,14 @@ class Sender:
             if not limit.expired():
                 limit.reschedule(0)
 
-        flight = Flight(len(placed.body), exchange.lease.pick, stop)
+        flight = RunningLine(len(placed.body), exchange.lease.pick, stop)
         try:
             async with limit:
-                with self._pace.flying(endpoint, flight):
+                with self._throttle.flying(endpoint, flight):
                     return await self._post(line, placed, endpoint.address)
         except (aiohttp.ClientError, OSError) as error:
-            if flight.gave_way:
-                return Attempt(None, may_pass=True)
+            if flight.preempted:
+                return Attempt(None, retryable=True)
             failure = Refusal(
                 502, "upstream_lost", f"The model server did not answer ({type(error).__name__})."
             )
@@ -99,7 +109,7 @@ class Sender:
         finally:
             exchange.abandon(failure)
 
-    async def _post(self, line: Line, placed: Placed, address: str) -> Attempt:
+    async def _post(self, line: Line, placed: AdmittedLine, address: str) -> Attempt:
         exchange = placed.exchange
         headers = _JSON | exchange.upstream_headers()[0]
         if key := self._gateway.config.current.upstream_api_key:
@@ -113,7 +123,7 @@ class Sender:
             async for chunk in reply.content.iter_any():
                 body += exchange.feed(chunk, end=False)[: MAX_REPLY_BYTES + 1 - len(body)]
             body += exchange.feed(b"", end=True)
-        entry = self._bookkeeper.entry(exchange.settle())
+        entry = self._entry_builder.entry(exchange.settle())
         if len(body) > MAX_REPLY_BYTES:
             return Attempt(
                 failed(line, "reply_too_large", f"The reply is over {MAX_REPLY_BYTES} bytes.", entry)

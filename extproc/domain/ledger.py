@@ -16,7 +16,7 @@ class Totals(NamedTuple):
     cost: int = 0  # nanos
 
 
-class Account(NamedTuple):
+class UsageKey(NamedTuple):
     """What one row of the ledger is about."""
 
     minute: int  # the Unix time at which the request's minute of arrival began
@@ -29,7 +29,7 @@ class Account(NamedTuple):
     batch: bool
 
 
-DIMENSIONS = Account._fields[1:]
+DIMENSIONS = UsageKey._fields[1:]
 
 
 class Counts(NamedTuple):
@@ -47,7 +47,7 @@ class Counts(NamedTuple):
         return Counts(*map(add, self, other))
 
 
-Entry = tuple[Account, Counts]
+Entry = tuple[UsageKey, Counts]
 
 
 class UsageQuery(Struct, frozen=True, kw_only=True):

@@ -16,17 +16,18 @@ from extproc.domain.values import Body, Outcome, Refusal, Request, Result, Usage
 from extproc.exchange import headers as names
 from extproc.exchange import resolution
 from extproc.exchange.gateway import Gateway
-from extproc.exchange.identity import UNIDENTIFIED, check_not_suspended, identify
 from extproc.exchange.placement import Placement
-from extproc.exchange.reply_watch import ReplyWatch
+from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.rewriting import rewrite_request
 from extproc.formats.apis import Api, canonical_path, find_api
 from extproc.formats.errors import error_body, error_type
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reply import Edits
-from extproc.formats.request import Ask, read_request
-from extproc.routing.affinity import Home
+from extproc.formats.request import ParsedRequest, read_request
 from extproc.routing.lease import Lease
+from extproc.routing.stored_responses import ResponseOwner
+from extproc.tenants.directory import TenantDirectory
+from extproc.tenants.principal import UNIDENTIFIED, Principal
 from extproc.usage.prices import cost_of
 
 CLIENT_LEFT = 408
@@ -55,9 +56,9 @@ class Exchange:
         self.api, self._path_id = find_api(method, self._path)
         self._may_be_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
         self.request = _describe(method, self._path, self.api, headers, batch)
-        self.watch: ReplyWatch | None = None
+        self.watch: ResponseTracker | None = None
         self._placement = Placement(gateway)
-        self._ask = Ask()
+        self._ask = ParsedRequest()
         self._refusal: Refusal | None = None
         self._edits = Edits()
         self._prompt: Body | None = None
@@ -77,16 +78,16 @@ class Exchange:
 
     def identify(self, headers: Mapping[str, str]) -> None:
         try:
-            self.act_for(*identify(self._config, headers))
+            self.act_for(TenantDirectory(self._gateway.config).identify(headers))
         except Refusal:
             if self.steering:
                 raise
 
-    def act_for(self, tenant: str, key_name: str) -> None:
+    def act_for(self, principal: Principal) -> None:
         """In place of `identify`, for a request whose tenant is already known."""
-        self.request = replace(self.request, tenant=tenant, key_name=key_name)
+        self.request = replace(self.request, tenant=principal.tenant, key_name=principal.key_name)
         if self.steering:
-            check_not_suspended(self._config, tenant)
+            principal.check_not_suspended()
             resolution.check_path(self._config, self.api, self._path)
 
     def read(self, body: bytes | None) -> None:
@@ -154,7 +155,9 @@ class Exchange:
             self._placement.answered_by(served_by, self.request, status)
         config = self._config
         keep = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
-        self.watch = ReplyWatch(self.api, self._ask, status, headers, self._edits if may_edit else None, keep)
+        self.watch = ResponseTracker(
+            self.api, self._ask, status, headers, self._edits if may_edit else None, keep
+        )
 
     def reply_headers(self) -> dict[str, str]:
         headers = {names.REQUEST_ID: self.request.id}
@@ -179,7 +182,7 @@ class Exchange:
                 self._gateway.notify(self.lease.first_token)
         if self._stores_response and watch.reading.response_id and self.lease:
             self._stores_response = False
-            home = Home(self.request.tenant, self.lease.endpoint.key, self.lease.endpoint.pool)
+            home = ResponseOwner(self.request.tenant, self.lease.endpoint.key, self.lease.endpoint.pool)
             self._gateway.router.responses.remember(watch.reading.response_id, home)
         if self.deadline and time.monotonic() > self.deadline and not (watch.ended or watch.reading.finished):
             out += watch.interrupt(DEADLINE_EXCEEDED) or b""

@@ -10,10 +10,10 @@ from extproc.domain.values import Outcome, Refusal, Request, Usage
 from extproc.exchange import resolution
 from extproc.exchange.gateway import Gateway
 from extproc.formats.apis import Api
-from extproc.formats.request import Ask
+from extproc.formats.request import ParsedRequest
 from extproc.routing.admission import Ticket
-from extproc.routing.demand import Demand
 from extproc.routing.lease import Lease
+from extproc.routing.request import RoutingRequest
 from extproc.usage.prices import cost_of
 
 # A client's follow-up can outrun another replica's news of its stored response. Half a second in all.
@@ -34,11 +34,16 @@ class Placement:
         return self._served_by or (self.lease.endpoint.address if self.lease else "")
 
     def admit(
-        self, request: Request, api: Api, ask: Ask, stored_response: str, subset: Collection[str] | None
+        self,
+        request: Request,
+        api: Api,
+        ask: ParsedRequest,
+        stored_response: str,
+        subset: Collection[str] | None,
     ) -> Awaitable[None] | None:
         """Gives something to await only if there is waiting to do, which for most requests there is not."""
         admit = partial(self._admit, request, api, ask, stored_response, subset)
-        if stored_response and self._gateway.router.responses.may_be_on_its_way(
+        if stored_response and self._gateway.router.responses.may_be_replicating(
             stored_response, request.tenant
         ):
             return self._await_news_then(admit, stored_response, request.tenant)
@@ -75,12 +80,17 @@ class Placement:
             self._gateway.notify(self.reservation.settle, outcome)
 
     def _admit(
-        self, request: Request, api: Api, ask: Ask, stored_response: str, subset: Collection[str] | None
+        self,
+        request: Request,
+        api: Api,
+        ask: ParsedRequest,
+        stored_response: str,
+        subset: Collection[str] | None,
     ) -> Awaitable[None] | None:
         gateway = self._gateway
         home = resolution.find_home(gateway, request.tenant, stored_response) if stored_response else None
         rules = gateway.config.current.rules_for(request.tenant)
-        demand = Demand(
+        demand = RoutingRequest(
             model=request.served_model,
             is_adapter=gateway.catalog.parent_of(request.served_model) is not None,
             prompt=ask.prompt,
@@ -107,12 +117,14 @@ class Placement:
     ) -> None:
         for seconds in NEWS_WAITS_SECONDS:
             await asyncio.sleep(seconds)
-            if not self._gateway.router.responses.may_be_on_its_way(response_id, tenant):
+            if not self._gateway.router.responses.may_be_replicating(response_id, tenant):
                 break
         if waiting := admit():
             await waiting
 
-    async def _reserve_then(self, submit: Callable[[], Ticket], request: Request, api: Api, ask: Ask) -> None:
+    async def _reserve_then(
+        self, submit: Callable[[], Ticket], request: Request, api: Api, ask: ParsedRequest
+    ) -> None:
         gateway, config = self._gateway, self._gateway.config.current
         assert gateway.limiter is not None
         output = (

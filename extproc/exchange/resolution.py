@@ -10,7 +10,7 @@ from extproc.domain.values import Refusal
 from extproc.exchange.gateway import Gateway
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.apis import Api
-from extproc.formats.request import Ask, repeats_model
+from extproc.formats.request import ParsedRequest, repeats_model
 
 
 def check_path(config: Config, api: Api, path: str) -> None:
@@ -23,7 +23,7 @@ def check_path(config: Config, api: Api, path: str) -> None:
     raise Refusal(404, "unknown_path", "This gateway does not serve that method and path.")
 
 
-def check_ask(gateway: Gateway, tenant: str, api: Api, ask: Ask, body: bytes | None) -> None:
+def check_ask(gateway: Gateway, tenant: str, api: Api, ask: ParsedRequest, body: bytes | None) -> None:
     config = gateway.config.current
     allowed = config.rules_for(tenant).models
     if allowed is not None and api.kind not in ("models", "stored_response"):

@@ -4,11 +4,17 @@ from extproc.config.schema import Config
 from extproc.formats.apis import Api
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reply import Edits
-from extproc.formats.request import Ask, with_model, with_stream_options
+from extproc.formats.request import ParsedRequest, with_model, with_stream_options
 
 
 def rewrite_request(
-    body: bytes, api: Api, ask: Ask, served_model: str, engine: str, config: Config, reply_is_editable: bool
+    body: bytes,
+    api: Api,
+    ask: ParsedRequest,
+    served_model: str,
+    engine: str,
+    config: Config,
+    reply_is_editable: bool,
 ) -> tuple[bytes, Edits]:
     alias = ask.model if served_model != ask.model else ""
     options = []

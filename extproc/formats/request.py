@@ -51,7 +51,7 @@ _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
 _ONE_PROMPT = re.compile(rb'"(?:[^"\\]++|\\.)*+"|\[[^\]]*+')
 
 
-class Ask(Struct, kw_only=True):
+class ParsedRequest(Struct, kw_only=True):
     """Read as best we can: a field of the wrong type counts as absent, and is the server's to refuse."""
 
     model: str = ""
@@ -74,7 +74,7 @@ class Ask(Struct, kw_only=True):
         return self.choices_per_prompt * self.prompts
 
 
-def read_request(body: bytes, dialect: Dialect = "plain") -> Ask:
+def read_request(body: bytes, dialect: Dialect = "plain") -> ParsedRequest:
     """Raises InvalidJson unless the body is a JSON object."""
     found = fields(body)
     for key in _GUARDED_KEYS.intersection(found) if len(body) > MAX_SMALL_VALUE_BYTES else ():
@@ -84,7 +84,7 @@ def read_request(body: bytes, dialect: Dialect = "plain") -> Ask:
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}
     prompt = [memoryview(found[key]) for key in _PROMPT_KEYS if key in found]
-    return Ask(
+    return ParsedRequest(
         model=text(small_value(found.get("model")), 512),
         stream=_flag(small_value(found.get("stream"))),
         wants_usage=_flag(options.get("include_usage")),

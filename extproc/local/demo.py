@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.table import Table
 
 from extproc.config import LiveConfig, load_config
-from extproc.exchange.identity import key_digest
 from extproc.local.demo_traffic import ALIAS, LARGE, SMALL, TENANTS, Traffic, key_of
 from extproc.local.simulated import SimulatedServer
 from extproc.local.up import up
 from extproc.telemetry import LogWriter
+from extproc.tenants.directory import key_digest
 
 FIRST_REQUESTS = 40
 SENDERS = 3

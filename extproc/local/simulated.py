@@ -10,7 +10,7 @@ from aiohttp import web
 from extproc.domain.address import join_address
 from extproc.formats.apis import canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson
-from extproc.formats.request import BYTES_PER_TOKEN, Ask, read_request
+from extproc.formats.request import BYTES_PER_TOKEN, ParsedRequest, read_request
 from extproc.local.simulated_replies import Generation, scores
 
 BLOCK_TOKENS = 16
@@ -103,7 +103,7 @@ class SimulatedServer:
             raise asyncio.CancelledError from None  # the client left, as aiohttp would soon report
         return response
 
-    def _use_cache(self, ask: Ask) -> int:
+    def _use_cache(self, ask: ParsedRequest) -> int:
         prompt, size = b"".join(ask.prompt), BLOCK_TOKENS * BYTES_PER_TOKEN
         block = hits = 0
         for start in range(0, min(len(prompt), CACHE_BLOCKS * size) - size, size):

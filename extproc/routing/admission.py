@@ -14,8 +14,8 @@ from operator import attrgetter
 from extproc.config import LiveConfig
 from extproc.domain.values import Refusal
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.demand import Demand
 from extproc.routing.lease import Lease
+from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 
 # The rest go at the next tick, so that a long queue never holds the event loop.
@@ -47,7 +47,7 @@ class Ticket:
 @dataclass(eq=False, slots=True)
 class _Waiter:
     ticket: Ticket
-    demand: Demand
+    demand: RoutingRequest
     candidates: Callable[[], Sequence[Endpoint]]
     lane: _LaneKey
     order: tuple[_Level, int, int]  # then its virtual finish, then its arrival
@@ -73,7 +73,7 @@ class Admission:
         """Live requests that are waiting. Batch lines never count."""
         return len(self._live)
 
-    def submit(self, demand: Demand, candidates: Callable[[], Sequence[Endpoint]]) -> Ticket:
+    def submit(self, demand: RoutingRequest, candidates: Callable[[], Sequence[Endpoint]]) -> Ticket:
         """`candidates` gives the uncordoned endpoints that may serve the request at the time of the call."""
         ticket, endpoints = Ticket(), candidates()
         if not (endpoints and demand.generates) or (not self._lanes and self._router.has_room(endpoints)):
@@ -110,7 +110,7 @@ class Admission:
             if lane := self._lanes.get(waiter.lane):
                 bisect.insort(heads, lane[0], key=_by_order)
 
-    def _decide(self, ticket: Ticket, demand: Demand, endpoints: Sequence[Endpoint]) -> None:
+    def _decide(self, ticket: Ticket, demand: RoutingRequest, endpoints: Sequence[Endpoint]) -> None:
         if endpoints:
             ticket.lease = self._router.place(demand, endpoints)
         else:
@@ -147,7 +147,11 @@ class Admission:
             ticket.on_decided()
 
     def _enqueue(
-        self, ticket: Ticket, demand: Demand, candidates: Callable[[], Sequence[Endpoint]], lane: _LaneKey
+        self,
+        ticket: Ticket,
+        demand: RoutingRequest,
+        candidates: Callable[[], Sequence[Endpoint]],
+        lane: _LaneKey,
     ) -> _Waiter:
         demand.prefix()  # lets go of the body
         level = (demand.batch, -demand.priority)

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from extproc.fleet.endpoint import Endpoint, EngineLoad
-from extproc.routing.account import Account
-from extproc.routing.demand import Demand
+from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.prefix import match_all
 from extproc.routing.ranking import Terms
+from extproc.routing.request import RoutingRequest
 
 POPULAR_REQUESTS = 3
 RECOMPUTE = 1.5
@@ -39,9 +39,9 @@ class Quote:
 
     def __init__(
         self,
-        demand: Demand,
+        demand: RoutingRequest,
         endpoints: Sequence[Endpoint],
-        accounts: Sequence[Account],
+        accounts: Sequence[EndpointState],
         sharers: list[int],
         now: float,
     ) -> None:
@@ -85,7 +85,7 @@ class _ByOneCount(Quote, ABC):
     """The whole cost is one of the account's counts, so it is its own floor."""
 
     @abstractmethod
-    def _count(self, account: Account) -> float: ...
+    def _count(self, account: EndpointState) -> float: ...
 
     def floors(self) -> list[float]:
         return [self._count(account) for account in self._accounts]
@@ -97,21 +97,21 @@ class _ByOneCount(Quote, ABC):
 class LeastRequests(_ByOneCount):
     names = ("requests",)
 
-    def _count(self, account: Account) -> float:
+    def _count(self, account: EndpointState) -> float:
         return account.requests
 
 
 class RoundRobin(_ByOneCount):
     names = ("turn",)
 
-    def _count(self, account: Account) -> float:
+    def _count(self, account: EndpointState) -> float:
         return account.turn
 
 
 POLICIES = {"cache-aware": Quote, "least-requests": LeastRequests, "round-robin": RoundRobin}
 
 
-def _uncached_by_match(demand: Demand, sharers: list[int], matches: set[int]) -> dict[int, float]:
+def _uncached_by_match(demand: RoutingRequest, sharers: list[int], matches: set[int]) -> dict[int, float]:
     """A block that many requests share is worth copying, so it counts for less: later ones repay the cost."""
     prefix = demand.prefix()
     sizes = prefix.block_tokens() if sharers else ()
@@ -124,7 +124,7 @@ def _uncached_by_match(demand: Demand, sharers: list[int], matches: set[int]) ->
     }
 
 
-def _adapter_cost(adapter: str, account: Account, load: EngineLoad | None) -> int:
+def _adapter_cost(adapter: str, account: EndpointState, load: EngineLoad | None) -> int:
     """The engine lists only busy adapters, so our recent picks stand for those that are loaded and idle."""
     if adapter in account.adapters or (load and adapter in load.adapters):
         return 0

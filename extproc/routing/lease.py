@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from extproc.domain.values import Outcome, Pick
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.account import Claim
-from extproc.routing.books import Books
+from extproc.routing.endpoint_state import OpenRequest
+from extproc.routing.load import LoadTracker
 from extproc.routing.news import Finished, Placed, Started, Verdict
 
 MIN_TOKENS_FOR_PACE = 16
@@ -18,10 +18,10 @@ _NOT_THE_ENDPOINTS_FAULT = ("deadline_exceeded", "wrong_endpoint", "internal_err
 
 
 class Leases:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: LoadTracker) -> None:
         self.books = books
         self.ids = itertools.count()
-        self.claims: dict[int, Claim] = {}
+        self.claims: dict[int, OpenRequest] = {}
         self.counts: Counter[Endpoint] = Counter()
         self.share: Callable[[Placed | Started | Finished], None] = lambda _: None
         self.on_room: Callable[[], None] = lambda: None
@@ -33,7 +33,7 @@ class Lease:
     def __init__(self, leases: Leases, endpoint: Endpoint, pick: Pick, placed: Placed | None) -> None:
         self.pick = pick
         self._leases = leases
-        self._claim: Claim | None = None
+        self._claim: OpenRequest | None = None
         self._enter(endpoint, placed)
 
     def served_by(self, endpoint: Endpoint) -> None:

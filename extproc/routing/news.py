@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from extproc.fleet.endpoint import EngineLoad
-from extproc.routing.affinity import Home
 from extproc.routing.prefix import Prefix
+from extproc.routing.stored_responses import ResponseOwner
 
 TOPIC = "routing.1"
 
@@ -45,7 +45,7 @@ class Finished(_Event, frozen=True):
 
 
 class Stored(_Event, frozen=True):
-    homes: dict[str, Home]  # by response id
+    homes: dict[str, ResponseOwner]  # by response id
 
 
 class LoadRead(_Event, frozen=True):

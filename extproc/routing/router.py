@@ -11,15 +11,15 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
-from extproc.routing.account import Account
-from extproc.routing.affinity import ResponseHomes
-from extproc.routing.books import Books
 from extproc.routing.cost import POLICIES
-from extproc.routing.demand import Demand
+from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.health import State
 from extproc.routing.lease import Lease, Leases
+from extproc.routing.load import LoadTracker
 from extproc.routing.news import Placed
 from extproc.routing.ranking import CLOSED, EJECTED, OPEN, PAST_ITS_RAMP, RESTING, best_first
+from extproc.routing.request import RoutingRequest
+from extproc.routing.stored_responses import StoredResponses
 
 CANDIDATES_SHOWN = 3
 
@@ -39,13 +39,13 @@ class EndpointStatus(Struct, frozen=True):
 class Router:
     def __init__(self, config: LiveConfig, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self.responses = ResponseHomes(clock)
-        self.books = Books(fleet, clock)
+        self.responses = StoredResponses(clock)
+        self.books = LoadTracker(fleet, clock)
         self.leases = Leases(self.books)
         self._config = config
         self._fleet = fleet
 
-    def place(self, demand: Demand, candidates: Sequence[Endpoint]) -> Lease:
+    def place(self, demand: RoutingRequest, candidates: Sequence[Endpoint]) -> Lease:
         settings, now = self._config.current.routing, self.clock()
         reason: str = settings.policy
         if demand.home is not None and demand.home in candidates:
@@ -85,7 +85,7 @@ class Router:
 
     def track(self, endpoint: Endpoint) -> Lease:
         """Counts a request that Envoy placed by itself."""
-        return self._lease(Demand(), endpoint, Pick(endpoint.pool, endpoint.address, "not steered"))
+        return self._lease(RoutingRequest(), endpoint, Pick(endpoint.pool, endpoint.address, "not steered"))
 
     def has_room(self, candidates: Sequence[Endpoint]) -> bool:
         """Ejected endpoints do not count, unless they are all there is."""
@@ -128,7 +128,11 @@ class Router:
         )
 
     def _ranker(
-        self, demand: Demand, candidates: Sequence[Endpoint], accounts: list[Account], now: float
+        self,
+        demand: RoutingRequest,
+        candidates: Sequence[Endpoint],
+        accounts: list[EndpointState],
+        now: float,
     ) -> Callable[[int], int]:
         cap, busiest = self._config.current.admission.max_requests_per_endpoint, None
 
@@ -151,11 +155,11 @@ class Router:
 
         return rank_of
 
-    def _is_full(self, endpoint: Endpoint, account: Account, now: float) -> bool:
+    def _is_full(self, endpoint: Endpoint, account: EndpointState, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
         return bool((cap and account.requests >= cap) or (account.waiting() and endpoint.fresh_load(now)))
 
-    def _lease(self, demand: Demand, endpoint: Endpoint, pick: Pick) -> Lease:
+    def _lease(self, demand: RoutingRequest, endpoint: Endpoint, pick: Pick) -> Lease:
         if not demand.generates:
             return Lease(self.leases, endpoint, pick, None)
         placed = Placed(
@@ -172,7 +176,7 @@ class Router:
         return Lease(self.leases, endpoint, pick, placed)
 
 
-def _busiest_with_room(accounts: Sequence[Account], now: float) -> float:
+def _busiest_with_room(accounts: Sequence[EndpointState], now: float) -> float:
     """What a ramping endpoint's share is a share of. It is not held back while the others are queueing."""
     settled = (account for account in accounts if account.health.ramp_until <= now and not account.waiting())
     return max((account.requests for account in settled), default=math.inf)

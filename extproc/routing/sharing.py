@@ -18,10 +18,10 @@ from extproc.fleet.endpoint import Endpoint, EngineLoad, ModelCard
 from extproc.fleet.probes import Prober
 from extproc.fleet.registry import Fleet
 from extproc.routing import news
-from extproc.routing.account import Claim
-from extproc.routing.affinity import Home
+from extproc.routing.endpoint_state import OpenRequest
 from extproc.routing.news import Event, Message
 from extproc.routing.router import Router
+from extproc.routing.stored_responses import ResponseOwner
 
 HEARTBEAT_SECONDS = 0.5
 DEAD_AFTER_SECONDS = 3
@@ -42,7 +42,7 @@ class _Peer:
     heard_at: float
     next_sequence: int = 0
     is_alive: bool = True
-    claims: dict[int, Claim] = field(default_factory=dict)
+    claims: dict[int, OpenRequest] = field(default_factory=dict)
     missing_since: float | None = None  # we may lack what it knows from this time on
     is_catching_up: bool = False
 
@@ -60,7 +60,7 @@ class Sharing:
         self._books, self._clock = router.books, router.clock
         self._peers: dict[str, _Peer] = {}
         self._outbox: deque[Event] = deque()
-        self._orphans: list[Claim] = []  # to be closed, a few at a time
+        self._orphans: list[OpenRequest] = []  # to be closed, a few at a time
         self._sequence = 0
         self._snapshot: Iterator[list[Event]] | None = None
         self._snapshot_at = -math.inf
@@ -222,7 +222,7 @@ class Sharing:
         self._outbox.append(event)
         self.on_news(urgent)
 
-    def _tell_home(self, response_id: str, home: Home) -> None:
+    def _tell_home(self, response_id: str, home: ResponseOwner) -> None:
         # The client may name this response to another replica as soon as it has the reply.
         self._tell(news.Stored({response_id: home}), urgent=True)
 

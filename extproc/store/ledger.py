@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, delete, func, literal, select
 
-from extproc.domain.ledger import HOUR, MAX_REPORT_ROWS, Account, Counts, Entry, Totals, UsageQuery, UsageRow
+from extproc.domain.ledger import HOUR, MAX_REPORT_ROWS, Counts, Entry, Totals, UsageKey, UsageQuery, UsageRow
 from extproc.domain.storage import storable
 from extproc.domain.values import Refusal
 from extproc.store.database import Tables, reads, writes
@@ -71,11 +71,11 @@ class SqlLedger(Tables):
 
 
 def add_usage(db: Connection, entries: Iterable[Entry]) -> None:
-    merged: dict[Account, Counts] = {}
+    merged: dict[UsageKey, Counts] = {}
     for account, counts in entries:
         merged[account] = counts.plus(merged.get(account, Counts()))
     insert = insert_or(db, usage)
     sums = {name: usage.c[name] + insert.excluded[name] for name in Counts._fields}
     # Every replica locks rows in the same order, so none can deadlock.
     if rows := [account._asdict() | counts._asdict() for account, counts in sorted(merged.items())]:
-        db.execute(insert.on_conflict_do_update(index_elements=Account._fields, set_=sums), rows)
+        db.execute(insert.on_conflict_do_update(index_elements=UsageKey._fields, set_=sums), rows)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, NullPool, Table, create_engine, exc, insert, select
 
-from extproc.domain.ledger import Account, Counts
+from extproc.domain.ledger import Counts, UsageKey
 from extproc.store.database import opened
 from extproc.store.drivers import Postgres, Sqlite
 from extproc.store.ledger import add_usage
@@ -34,10 +34,10 @@ def _copy_all(source: Sqlite, target: Connection) -> dict[str, int]:
 
 
 def _copy(table: Table, source: Connection, target: Connection) -> int:
-    count, width = 0, len(Account._fields)
+    count, width = 0, len(UsageKey._fields)
     for rows in source.execute(select(table)).partitions(ROWS_AT_ONCE):
         if table is usage:
-            add_usage(target, ((Account(*row[:width]), Counts(*row[width:])) for row in rows))
+            add_usage(target, ((UsageKey(*row[:width]), Counts(*row[width:])) for row in rows))
         else:
             target.execute(insert(table), [row._asdict() for row in rows])
         count += len(rows)

@@ -9,7 +9,7 @@ from itertools import islice
 import structlog
 
 from extproc.config import LiveConfig
-from extproc.domain.ledger import DAY, MINUTE, Account, Counts, Entry, WritableLedger
+from extproc.domain.ledger import DAY, MINUTE, Counts, Entry, UsageKey, WritableLedger
 from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Outcome, Usage
 from extproc.fleet.catalog import Catalog
@@ -26,7 +26,7 @@ MAX_TOKENS, MAX_COST = 10**10, 10**14
 log = structlog.get_logger()
 
 
-class Bookkeeper:
+class LedgerEntryBuilder:
     """Unlike a metric's labels, the name of a model that a pod lists is never folded into `other`."""
 
     def __init__(self, config: LiveConfig, catalog: Catalog, labels: Labels) -> None:
@@ -41,7 +41,7 @@ class Bookkeeper:
         if not was_sent or (outcome.result == "rejected" and not outcome.usage):
             return None
         served = outcome.usage is not None
-        account = Account(
+        account = UsageKey(
             minute=int(request.received_at) // MINUTE * MINUTE,
             tenant=storable(self._tenant(request.tenant)),
             key_name=storable(request.key_name),
@@ -79,12 +79,12 @@ class Bookkeeper:
 class LedgerWriter:
     """A write that fails is repeated unchanged, under the same number, so it counts exactly once."""
 
-    def __init__(self, ledger: WritableLedger, bookkeeper: Bookkeeper) -> None:
+    def __init__(self, ledger: WritableLedger, entry_builder: LedgerEntryBuilder) -> None:
         self.dropped = 0
-        self._ledger, self._bookkeeper = ledger, bookkeeper
+        self._ledger, self._entry_builder = ledger, entry_builder
         self._id = os.urandom(12).hex()
         self._sequence = 0
-        self._waiting: dict[Account, Counts] = {}
+        self._waiting: dict[UsageKey, Counts] = {}
         self._writing: list[Entry] = []
 
     @property
@@ -93,7 +93,7 @@ class LedgerWriter:
 
     def record(self, outcome: Outcome) -> None:
         # A batch line's usage is stored with its result.
-        if outcome.request.batch or (entry := self._bookkeeper.entry(outcome)) is None:
+        if outcome.request.batch or (entry := self._entry_builder.entry(outcome)) is None:
             return
         account, counts = entry
         if account in self._waiting:

@@ -7,7 +7,7 @@ from typing import Literal
 from extproc.domain.ledger import Counts, UsageRow
 from extproc.domain.values import Outcome
 from extproc.usage.labels import Labels
-from extproc.usage.ledger import Bookkeeper
+from extproc.usage.ledger import LedgerEntryBuilder
 
 BUCKET_SECONDS, BUCKETS = 4, 45
 
@@ -17,12 +17,12 @@ Dimension = Literal["model", "tenant"]
 class RecentUsage:
     """By when requests ended. Names are capped as the metrics' labels are."""
 
-    def __init__(self, bookkeeper: Bookkeeper, labels: Labels) -> None:
-        self._bookkeeper, self._labels = bookkeeper, labels
+    def __init__(self, entry_builder: LedgerEntryBuilder, labels: Labels) -> None:
+        self._entry_builder, self._labels = entry_builder, labels
         self._buckets: deque[tuple[int, dict[tuple[Dimension, str], Counts]]] = deque(maxlen=BUCKETS)
 
     def record(self, outcome: Outcome) -> None:
-        if (entry := self._bookkeeper.entry(outcome)) is None:
+        if (entry := self._entry_builder.entry(outcome)) is None:
             return
         account, counts = entry
         start = int(time.time()) // BUCKET_SECONDS * BUCKET_SECONDS

@@ -3,12 +3,13 @@
 from aiohttp import web
 
 from extproc.config import LiveConfig
-from extproc.exchange.identity import Caller, check_not_suspended, identify
 from extproc.formats.jsonbytes import text
+from extproc.tenants.directory import TenantDirectory
+from extproc.tenants.principal import Principal
 
 
-def caller_of(request: web.Request, config: LiveConfig) -> Caller:
+def caller_of(request: web.Request, config: LiveConfig) -> Principal:
     headers = {name.lower(): text(",".join(request.headers.getall(name)), 8192) for name in request.headers}
-    caller = identify(config.current, headers)
-    check_not_suspended(config.current, caller.tenant)
+    caller = TenantDirectory(config).identify(headers)
+    caller.check_not_suspended()
     return caller

@@ -1,0 +1,1 @@
+"""Who is calling, and the rules that apply to them."""

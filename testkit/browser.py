@@ -1,0 +1,18 @@
+"""A real Chromium."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from testkit.programs import program
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@contextmanager
+def chromium():
+    path = program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path, args=[*QUIET, "--disable-sync", "--no-first-run"]
+        )

@@ -1,0 +1,28 @@
+"""Finds what a test needs. Something missing is a skip on a user's machine and a failure under CI."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name):
+    path = shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    return path or missing(f"{name} is not installed (see `make tools`)")
+
+
+def outside_data(relative):
+    """Third-party data that the repository does not hold, under the folder that TEST_DATA_DIR names."""
+    path = Path(os.environ.get("TEST_DATA_DIR", ROOT.parent / "shared/data")) / relative
+    if not path.exists():
+        pytest.skip(f"{relative} is not under TEST_DATA_DIR")
+    return path

@@ -1,0 +1,345 @@
+"""What the chart renders, from the real Helm, with no cluster."""
+
+import json
+import re
+import runpy
+
+import msgspec
+import pytest
+import yaml
+
+from extproc.config import parse_config
+from extproc.config.live import RESTART_KEYS
+from extproc.config.schema import Config
+from extproc.local import bootstrap
+from testkit.kubernetes import CHART, CommandFailed, documents, render
+from testkit.product import processor_of
+from testkit.programs import ROOT
+
+LLAMA = {"name": "llama", "selector": "app=llama"}
+QWEN = {"name": "qwen", "selector": "app=qwen"}
+KEY = "sha256:" + "ab" * 32
+VOLUME = {"persistence": {"enabled": True}}
+LIMIT = {"tokens": 2_000_000, "per": "day"}
+JWT = {"jwt": {"providers": [{"name": "sso", "claimToHeaders": [{"claim": "team", "header": "X-Team"}]}]}}
+ROUTES_AND_POLICIES = {"HTTPRoute", "EnvoyExtensionPolicy", "BackendTrafficPolicy", "ClientTrafficPolicy"}
+
+
+class Chart:
+    def __init__(self, **values):
+        self.objects = render({"gateway": {"name": "eg"}, "pools": [LLAMA], **values})
+        self.kinds = {each["kind"] for each in self.objects}
+        self.config = parse_config(self.one("ConfigMap")["data"]["config.yaml"].encode())
+        self.pod = self.one("Deployment")["spec"]["template"]
+
+    def all(self, kind):
+        return [each for each in self.objects if each["kind"] == kind]
+
+    def one(self, kind, name="llm-extproc"):
+        (found,) = (each for each in self.all(kind) if each["metadata"]["name"] == name)
+        return found
+
+    def spec(self, kind, name="llm-extproc"):
+        return self.one(kind, name)["spec"]
+
+
+def seconds(duration):
+    return float(duration[:-1]) * {"s": 1, "m": 60}[duration[-1]]
+
+
+def settings_of_the_chart(chart):
+    (processor,) = chart.spec("EnvoyExtensionPolicy")["extProc"]
+    traffic, mode = chart.spec("BackendTrafficPolicy"), processor["processingMode"]
+    rules = chart.spec("HTTPRoute")["rules"]
+    (batches,) = chart.spec("HTTPRoute", "llm-extproc-batches")["rules"]
+    breaker, backend = traffic["circuitBreaker"], processor["backendSettings"]
+    targets = [chart.spec(kind)["targetRefs"] for kind in ("EnvoyExtensionPolicy", "BackendTrafficPolicy")]
+    assert [[target["name"] for target in each] for each in targets] == [["llm-extproc"]] * 2
+    return {
+        "fail open": processor["failOpen"],
+        "message timeout": seconds(processor["messageTimeout"]),
+        "body modes": (mode["request"]["body"].upper(), mode["response"]["body"].upper()),
+        "mode override": mode["allowModeOverride"],
+        "attributes": mode["response"]["attributes"],
+        "metadata": processor["metadata"]["writableNamespaces"],
+        "buffer": int(traffic["requestBuffer"]["limit"]),
+        "override": traffic["loadBalancer"]["endpointOverride"]["extractFrom"],
+        "fallback": traffic["loadBalancer"]["type"],
+        "retries": traffic["retry"]["numRetries"],
+        "retry on": (traffic["retry"]["retryOn"]["triggers"], traffic["retry"]["retryOn"]["httpStatusCodes"]),
+        "idle timeout": seconds(traffic["timeout"]["http"]["streamIdleTimeout"]),
+        "connect timeouts": {each["timeout"]["tcp"]["connectTimeout"] for each in (traffic, backend)},
+        "breakers": {*breaker.values(), *backend["circuitBreaker"].values()},
+        "route timeouts": {rule["timeouts"]["request"] for rule in (*rules, batches)},
+        "around ext_proc": [match["path"]["value"] for match in batches["matches"]],
+        "default pool": rules[0]["backendRefs"][0]["name"].removeprefix("llm-extproc-"),
+        "pool headers": {
+            (h["name"], h["value"]) for rule in rules[1:] for h in rule["matches"][0]["headers"]
+        },
+        "stripped": chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]["remove"],
+    }
+
+
+def settings_of_up(config):
+    manager = bootstrap.listener(config, "127.0.0.1:1")["filter_chains"][0]["filters"][0]["typed_config"]
+    clusters = bootstrap.clusters({"llama": []}, [], [], tls=False)
+    processor, routes = processor_of(manager), manager["route_config"]["virtual_hosts"][0]["routes"]
+    mode, catch_all = processor["processing_mode"], routes[-1]["route"]
+    retry = catch_all["retry_policy"]
+    balancer = clusters[-1]["load_balancing_policy"]["policies"][0]["typed_extension_config"]["typed_config"]
+    fallback = balancer["fallback_policy"]["policies"][0]["typed_extension_config"]["typed_config"]
+    headers = [header for route in routes for header in route["match"].get("headers", ())]
+    (strip,) = manager["early_header_mutation_extensions"]
+    return {
+        "fail open": processor["failure_mode_allow"],
+        "message timeout": seconds(processor["message_timeout"]),
+        "body modes": (mode["request_body_mode"], mode["response_body_mode"]),
+        "mode override": processor["allow_mode_override"],
+        "attributes": processor["response_attributes"],
+        "metadata": processor["metadata_options"]["receiving_namespaces"]["untyped"],
+        "buffer": manager["http_filters"][0]["typed_config"]["max_request_bytes"],
+        "override": balancer["override_host_sources"],
+        "fallback": fallback["@type"].rpartition(".")[2],
+        "retries": retry["num_retries"],
+        "retry on": (retry["retry_on"].split(","), retry["retriable_status_codes"]),
+        "idle timeout": seconds(catch_all["idle_timeout"]),
+        "connect timeouts": {cluster["connect_timeout"] for cluster in clusters},
+        "breakers": {
+            n for cluster in clusters for n in cluster["circuit_breakers"]["thresholds"][0].values()
+        },
+        "route timeouts": {route["route"]["timeout"] for route in routes},
+        "around ext_proc": [
+            route["match"]["path_separated_prefix"] for route in routes if "typed_per_filter_config" in route
+        ],
+        "default pool": catch_all["cluster"],
+        # The chart leaves the first pool to the catch-all rule.
+        "pool headers": {(header["name"], header["string_match"]["exact"]) for header in headers[1:]},
+        "stripped": [mutation["remove"] for mutation in strip["typed_config"]["mutations"]],
+    }
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"admission": {"maxWaitSeconds": 120}, "requests": {"maxBodyBytes": 100_000_000}},
+        {"tenants": [{"name": "acme", "keys": [KEY]}]},
+        {"tenants": [{"name": "a"}, {"name": "default", "limits": [LIMIT]}]},
+        {"tenants": [{"name": "acme", "priority": 1}]},
+        {"tenantDefaults": {"limits": [LIMIT]}},
+        {"prices": [{"model": "m", "input": 0.0000001}]},
+    ],
+)
+def test_the_policies_and_ups_envoy_are_in_step(values):
+    chart = Chart(pools=[LLAMA, QWEN], **VOLUME, **values)
+    same_file = parse_config(yaml.safe_dump({"pools": [LLAMA, QWEN], **values}).encode())
+    assert settings_of_the_chart(chart) == settings_of_up(same_file)
+
+
+def test_the_example_has_the_policies_that_the_chart_gives_an_existing_route():
+    chart = Chart(httpRoute={"enabled": False}, existingRoutes=[{"name": "my-route"}], **VOLUME)
+    del chart.spec("EnvoyExtensionPolicy")["extProc"][0]["backendRefs"][0]["namespace"]
+    example = documents((ROOT / "deploy/examples/existing-route.yaml").read_text())
+    assert {each["kind"]: each["spec"] for each in example} == {
+        kind: chart.spec(kind) for kind in ("EnvoyExtensionPolicy", "BackendTrafficPolicy")
+    }
+    assert "HTTPRoute" not in chart.kinds
+
+
+def test_the_values_schema_is_up_to_date():
+    generator = runpy.run_path(str(ROOT / "deploy/helm/values_schema.py"))
+    assert generator["OUTPUT"].read_text() == generator["as_text"](), "run deploy/helm/values_schema.py"
+
+
+def test_every_setting_reaches_the_sidecar_unchanged():
+    rich = {
+        "pools": [LLAMA | {"models": ["3.10", "no"], "namespace": "models"}],
+        "models": [{"name": "{{ .Values }}", "targets": [{"model": "a: b", "weight": 1_000_000}]}],
+        "tenants": [{"name": "äcme #1", "limits": [LIMIT, {"spend": 0.1, "per": "month"}]}],
+        "tenantHeader": "x-team",
+        "prices": [{"model": "m", "input": 0.15, "cachedInput": "0.075"}],
+    }
+    expected = parse_config(yaml.safe_dump(rich).encode())
+    chart_sets = ("listen", "grpcListen", "apiListen", "adminListen", "dataDir", "replicas")
+    secrets = ("adminToken", "upstreamApiKey", "database", "valkey")
+    every = json.loads(msgspec.json.encode(expected))
+    every["pools"] = rich["pools"]
+    chart = Chart(**{key: value for key, value in every.items() if key not in chart_sets + secrets}, **VOLUME)
+    assert chart.config == expected
+    assert yaml.safe_load(chart.one("ConfigMap")["data"]["config.yaml"]).keys() == every.keys() - {
+        *chart_sets,
+        *secrets,
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"gateway": {"name": ""}}, "Set gateway.name"),
+        ({"pools": []}, "Set pools"),
+        ({"replica": 2}, "'replica' not allowed"),
+        ({"routing": {"policy": "fastest"}}, "/routing/policy"),
+        ({"pools": [LLAMA | {"inferencePool": "llama"}]}, "/pools/0"),
+        ({"pools": [LLAMA | {"ports": [70000]}]}, "/pools/0/ports/0"),
+        ({"pools": [{"name": "a", "endpoints": ["no-port"]}]}, "/pools/0/endpoints/0"),
+        ({"pools": [LLAMA, LLAMA]}, "`llama` appears twice"),
+        ({"pools": [{"name": "a", "selector": "app in (a,b)"}]}, "needs `service"),
+        ({"pools": [{"name": "a", "selector": "app=a,tier!=b"}]}, "needs `service"),
+        ({"models": [{"name": "a", "targets": [{"model": "m", "weight": 0}]}]}, "/models/0/targets"),
+        ({"tenants": [{"name": "a", "keys": ["not-a-hash"]}]}, "/tenants/0/keys/0"),
+        ({"tenants": [{"name": "a", "keys": [KEY, {"hash": KEY}]}]}, "a key of `a` appears twice"),
+        ({"tenants": [{"name": "a", "limits": [{"tokens": 1}]}]}, "/tenants/0/limits/0"),
+        ({"tenants": [{"name": "a", "keys": [KEY]}], "tenantHeader": "x-team"}, "not both"),
+        ({"prices": [{"model": "m", "input": -1}]}, "/prices/0/input"),
+        ({"replicas": 2, **VOLUME}, "each would hold a part"),
+        ({"autoscaling": {"enabled": True}, **VOLUME}, "each would hold a part"),
+        ({"batches": {"enabled": True}}, "need durable storage"),
+        ({"mode": "meter", "pools": [LLAMA, QWEN]}, "pool `qwen` to the first pool"),
+        ({"tenantHeader": "x-org", "securityPolicy": JWT}, "never sets the tenantHeader"),
+        ({"tls": {"selfSigned": True}}, "cannot verify"),
+    ],
+)
+def test_bad_values_are_refused_with_the_cause(values, cause):
+    with pytest.raises(CommandFailed, match=re.escape(cause)):
+        Chart(**values)
+
+
+def test_each_step_of_a_rollout_adds_only_what_it_needs():
+    tenants = [{"name": "acme", "keys": [KEY]}]
+    shadow, meter, steer = (Chart(mode=mode, tenants=tenants) for mode in ("shadow", "meter", "steer"))
+    processors = [chart.spec("EnvoyExtensionPolicy")["extProc"][0] for chart in (shadow, meter, steer)]
+    assert [each.get("shadowMode", False) for each in processors] == [True, False, False]
+    assert [each["failOpen"] for each in processors] == [True, True, False]
+    assert [chart.config.meter_only for chart in (shadow, meter, steer)] == [True, True, False]
+    assert "BackendTrafficPolicy" not in shadow.kinds
+    assert not {"loadBalancer", "retry"} & meter.spec("BackendTrafficPolicy").keys()
+    assert shadow.pod == meter.pod == steer.pod
+    assert Chart(meterOnly=True, tenants=tenants).spec("EnvoyExtensionPolicy")["extProc"] == [processors[1]]
+
+
+def test_a_new_image_and_a_new_pool_leave_the_policies_as_they_are():
+    before, after = Chart(), Chart(image={"tag": "2"}, pools=[LLAMA, QWEN])
+    for kind in ROUTES_AND_POLICIES - {"HTTPRoute"}:
+        assert before.one(kind) == after.one(kind)
+    assert after.spec("HTTPRoute")["rules"][:1] == before.spec("HTTPRoute")["rules"]
+
+
+def test_pods_restart_for_the_settings_that_are_read_only_at_start_up():
+    changes = {
+        "tls": {"secretName": "certificate"},
+        "tracing": {"sampleRatio": 0.5},
+        "kubernetes": {"strictCertificates": False},
+        "database": "postgresql://db/a",
+        "valkey": "redis://valkey",
+    }
+    assert {key for key in RESTART_KEYS if "listen" not in key} == {*changes, "data_dir", "replicas"}
+    pods = [Chart(**{key: value}).pod for key, value in changes.items()]
+    assert (
+        len({pod["metadata"]["annotations"]["checksum/startup-settings"] for pod in [Chart().pod, *pods]})
+        == 6
+    )
+
+
+def test_the_grace_period_outlasts_the_drain():
+    default, longer = Chart(), Chart(drain={"timeoutSeconds": 3600.5})
+    assert default.config.drain.delay_seconds > 0
+    assert default.config.drain.timeout_seconds == Config().drain.timeout_seconds
+    for chart in (default, longer):
+        assert chart.pod["spec"]["terminationGracePeriodSeconds"] >= chart.config.drain.timeout_seconds + 30
+
+
+def test_secrets_appear_only_in_the_secret():
+    given = {"upstreamApiKey": "hunter2", "database": "postgresql://u:hunter2@db/a"}
+    chart = Chart(**given, valkey={"secretName": "mine", "key": "url"}, replicas=3)
+    sources = {
+        each["name"]: each["valueFrom"]["secretKeyRef"] for each in chart.pod["spec"]["containers"][0]["env"]
+    }
+    assert sources == {
+        "EXTPROC_ADMIN_TOKEN": {"name": "llm-extproc", "key": "adminToken"},
+        "EXTPROC_UPSTREAM_API_KEY": {"name": "llm-extproc", "key": "upstreamApiKey"},
+        "EXTPROC_DATABASE": {"name": "llm-extproc", "key": "database"},
+        "EXTPROC_VALKEY": {"name": "mine", "key": "url"},
+    }
+    assert chart.one("Secret")["data"].keys() == {"adminToken", *given}
+    assert "hunter2" not in json.dumps(chart.objects)
+    assert len(chart.all("Deployment")) == 1
+
+
+def test_one_authentication_covers_every_route_and_the_tenant_header_is_stripped():
+    chart = Chart(
+        pools=[LLAMA, QWEN | {"hostnames": ["qwen.example.com"]}],
+        existingRoutes=[{"name": "theirs"}],
+        tenantHeader="X-Team",
+        securityPolicy=JWT,
+        **VOLUME,
+    )
+    routes = {route["metadata"]["name"] for route in chart.all("HTTPRoute")}
+    assert len(routes) == 4
+    assert {target["name"] for target in chart.spec("SecurityPolicy")["targetRefs"]} == routes | {"theirs"}
+    assert "x-team" in chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]["remove"]
+    assert chart.spec("EnvoyExtensionPolicy")["extProc"][0]["failOpen"] is False
+
+
+def test_a_pool_with_its_own_hostname_needs_no_header_from_the_sidecar():
+    chart = Chart(pools=[LLAMA, QWEN | {"hostnames": ["qwen.example.com"], "service": {"name": "mine"}}])
+    route = chart.spec("HTTPRoute", "llm-extproc-pool-qwen")
+    (unconditional,) = (rule for rule in route["rules"] if "headers" not in rule["matches"][0])
+    assert (route["hostnames"], unconditional["backendRefs"][0]["name"]) == (["qwen.example.com"], "mine")
+
+
+def test_batches_are_routed_only_with_durable_storage():
+    assert len(Chart().all("HTTPRoute")) == 1
+    assert len(Chart(database="postgresql://db/a").all("HTTPRoute")) == 2
+    assert len(Chart(batches={"enabled": False}, **VOLUME).all("HTTPRoute")) == 1
+
+
+def test_only_envoys_pods_reach_the_grpc_and_api_ports():
+    rules = Chart(gateway={"name": "eg", "namespace": "infra"}).spec("NetworkPolicy")["ingress"]
+    peers = {port["port"]: rule.get("from") for rule in rules for port in rule["ports"]}
+    owner = "gateway.envoyproxy.io/owning-gateway"
+    envoy = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "envoy-gateway-system"}},
+        "podSelector": {"matchLabels": {f"{owner}-name": "eg", f"{owner}-namespace": "infra"}},
+    }
+    assert peers == {9002: [envoy], 8081: [envoy], 9090: None}
+
+
+def test_each_route_and_policy_can_be_switched_off():
+    names = ("httpRoute", "envoyExtensionPolicy", "backendTrafficPolicy", "clientTrafficPolicy")
+    off = {name: {"enabled": False} for name in (*names, "networkPolicy", "podDisruptionBudget")}
+    chart = Chart(**off, rbac={"create": False}, existingRoutes=[{"name": "theirs"}])
+    assert chart.kinds == {"Deployment", "Service", "ServiceAccount", "ConfigMap", "Secret"}
+
+
+def test_a_picker_has_tls_no_fallbacks_and_no_routes():
+    chart = Chart(mode="picker", pools=[{"name": "llama", "inferencePool": "llama"}], **VOLUME)
+    assert (chart.config.tls.self_signed, chart.config.routing.fallbacks) == (True, 0)
+    assert not chart.kinds & ROUTES_AND_POLICIES
+    mounted = Chart(mode="picker", tls={"secretName": "certificate"}, routing={"fallbacks": 2})
+    (mount,) = (
+        each for each in mounted.pod["spec"]["containers"][0]["volumeMounts"] if each["name"] == "tls"
+    )
+    assert (mounted.config.tls.cert_file, mounted.config.routing.fallbacks) == (
+        f"{mount['mountPath']}/tls.crt",
+        2,
+    )
+
+
+def test_monitoring_objects_ship_the_files_and_select_the_sidecar():
+    switches = dict.fromkeys(("serviceMonitor", "envoyPodMonitor", "prometheusRule", "dashboard"), True)
+    chart = Chart(
+        monitoring=switches | {"labels": {"release": "p"}, "runbookUrl": "https://wiki.example.com/llm"}
+    )
+    rules = (CHART / "files/alerts.yaml").read_text()
+    assert "docs/runbook.md#" in rules
+    linked = rules.replace("docs/runbook.md#", "https://wiki.example.com/llm#")
+    assert chart.spec("PrometheusRule") == yaml.safe_load(linked)
+    assert chart.one("PodMonitor", "llm-extproc-envoy")["metadata"]["labels"]["release"] == "p"
+    dashboard = chart.one("ConfigMap", "llm-extproc-dashboard")
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+    shipped = json.loads(dashboard["data"]["llm-extproc.json"])
+    assert shipped == json.loads((CHART / "files/dashboard.json").read_text())
+    selector = chart.spec("ServiceMonitor")["selector"]["matchLabels"].items()
+    selected = [each for each in chart.all("Service") if selector <= each["metadata"]["labels"].items()]
+    assert selected == [chart.one("Service")]
+    assert "prometheus.io/scrape" not in chart.pod["metadata"]["annotations"]

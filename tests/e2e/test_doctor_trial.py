@@ -1,0 +1,122 @@
+"""`extproc doctor --url` through a real Envoy, with simulated model servers."""
+
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from extproc.cli import app
+from extproc.local.children import free_address
+from extproc.tenants.directory import key_digest
+from testkit.pods import Pod, Script, json_reply
+from testkit.product import Envoy, Sidecar, pool, processor_of
+
+KEY, TOKEN = "test-key", "test-token"
+
+
+@pytest.fixture(scope="module")
+def servers(run_for_module):
+    return [run_for_module(Pod()) for _ in range(3)]
+
+
+@pytest.fixture
+def pods(servers):
+    yield servers
+    for pod in servers:
+        pod.script, pod.received = None, []
+
+
+@pytest.fixture(scope="module")
+def sidecar(run_for_module, servers):
+    tenants = [{"name": "acme", "keys": [f"sha256:{key_digest(KEY)}"]}]
+    return run_for_module(Sidecar({"pools": [pool(*servers)], "tenants": tenants}, "--admin-token", TOKEN))
+
+
+@pytest.fixture(scope="module")
+def envoy(run_for_module, sidecar, servers):
+    return run_for_module(Envoy([sidecar], {"default": [pod.address for pod in servers]}))
+
+
+def doctor(url, *flags, sidecar=None, key=KEY, token=TOKEN):
+    admin = ["--admin-url", sidecar.admin_address, "--admin-token", token] if sidecar else []
+    arguments = ["doctor", "--url", url, "--api-key", key, *admin, *flags]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert KEY not in result.output and TOKEN not in result.output
+    return result.exit_code, result.output
+
+
+def test_one_small_request_is_found_steered_and_counted(envoy, sidecar, pods):
+    status, output = doctor(f"{envoy.url}/v1/", "--host", "llm.example.com", sidecar=sidecar)
+    [(pod, request)] = [(pod, request) for pod in pods for request in pod.received]
+    assert (request.json["max_tokens"], request.headers["host"]) == (1, "llm.example.com")
+    assert status == 0
+    assert f"It was steered to {pod.address}, picked from 3." in output
+    assert "1 output tokens for the tenant acme" in output
+    assert output.endswith("Problems: none. Not checked: none.\n")
+
+
+def test_an_envoy_without_the_endpoint_override_is_caught(run, sidecar, pods):
+    def adjust(_manager, clusters):
+        del clusters[-1]["load_balancing_policy"]
+
+    envoy = run(Envoy([sidecar], {"default": [pod.address for pod in pods]}, adjust))
+    status, output = doctor(envoy.url, "--requests", "100", sidecar=sidecar)
+    assert status == 1
+    assert "answered.\n    fix: Give the route an endpoint override" in output
+
+
+@pytest.mark.parametrize(("fail_open", "phrase"), [(True, "so it went unbilled"), (False, "got 500")])
+def test_a_sidecar_that_is_down_is_caught(run, pods, fail_open, phrase):
+    nowhere = free_address()
+    gone = SimpleNamespace(config={}, grpc_address=nowhere, api_address=nowhere, admin_address=nowhere)
+
+    def adjust(manager, _clusters):
+        processor_of(manager)["failure_mode_allow"] = fail_open
+
+    envoy = run(Envoy([gone], {"default": [pods[0].address]}, adjust))
+    status, output = doctor(envoy.url, sidecar=gone)
+    assert status == 1
+    assert phrase in output and "Check that the sidecar is running" in output
+
+
+def test_in_shadow_mode_the_record_shows_that_it_was_counted(run, sidecar, pods):
+    def adjust(manager, _clusters):
+        processor = processor_of(manager)
+        processor["observability_mode"] = True
+        processor["processing_mode"]["request_body_mode"] = "STREAMED"
+
+    envoy = run(Envoy([sidecar], {"default": [pod.address for pod in pods]}, adjust))
+    status, output = doctor(envoy.url, sidecar=sidecar)
+    assert status == 0
+    assert "It was counted" in output and "the sidecar only meters" in output
+    status, output = doctor(envoy.url)
+    assert (status, "unbilled" in output) == (0, False)
+    assert "not checked: trial request: Whether it was billed" in output and "give --admin-url" in output
+
+
+def test_without_the_admin_listener_it_says_what_it_could_not_check(envoy, sidecar, pods):
+    for options, why in (({}, "give --admin-url"), ({"sidecar": sidecar, "token": "wrong"}, "answered 401")):
+        status, output = doctor(envoy.url, **options)
+        assert status == 0
+        assert "It went through the sidecar" in output and why in output
+        assert output.endswith("Not checked: 1.\n")
+
+
+def test_a_server_that_reports_no_usage_is_caught(envoy, sidecar, pods):
+    for pod in pods:
+        pod.script = json_reply({"choices": [{"message": {"content": "Hello"}}]})
+    status, output = doctor(envoy.url, sidecar=sidecar)
+    assert (status, "only estimated" in output) == (1, True)
+
+
+def test_a_request_that_fails_is_explained(envoy, pods):
+    pods[0].script = Script([b"<html>\x1b[2J"], 302, {"location": envoy.url})
+    for (status, output), phrase in (
+        (doctor(envoy.url, key="wrong"), "got 401: The API key is not valid.\n    fix: Give a key"),
+        (doctor(envoy.url, "--model", "typo"), "A chat request for typo got 404"),
+        (doctor(free_address()), "Check --url"),
+        (doctor("http://"), "Check --url"),
+        (doctor(envoy.url, key=f"{KEY}\nx"), "no usable answer"),
+        (doctor(pods[0].address, "--model", "m"), "got 302: <html> [2J"),
+    ):
+        assert (status, phrase in output) == (1, True), output
