@@ -103,7 +103,7 @@ class Placement:
             tenant=request.tenant,
             priority=rules.priority,
             batch=request.batch,
-            home=home,
+            pinned_to=home,
         )
         candidates = partial(resolution.candidates, gateway, api, request.served_model, subset, home)
         submit = partial(gateway.admission.submit, demand, candidates)

@@ -66,7 +66,7 @@ class Admission:
         self._tenant_finish: dict[tuple[_Level, str], int] = {}
         self._tenant_waiters: Counter[tuple[_Level, str]] = Counter()
         self._arrivals = itertools.count()
-        router.leases.on_room = self._dispatch
+        router.on_capacity_freed(self._dispatch)
 
     @property
     def queued(self) -> int:

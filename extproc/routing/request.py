@@ -23,7 +23,7 @@ class RoutingRequest:
     tenant: str = ""
     priority: int = 0
     batch: bool = False
-    home: Endpoint | None = None  # holds the stored response that this request names
+    pinned_to: Endpoint | None = None  # holds the stored response that this request names
     _prefix: Prefix | None = None
 
     def prefix(self) -> Prefix:

@@ -45,11 +45,15 @@ class Router:
         self._config = config
         self._fleet = fleet
 
+    def on_capacity_freed(self, callback: Callable[[], None]) -> None:
+        """`callback` runs whenever an endpoint may have gained room."""
+        self.leases.on_room = callback
+
     def place(self, demand: RoutingRequest, candidates: Sequence[Endpoint]) -> Lease:
         settings, now = self._config.current.routing, self.clock()
         reason: str = settings.policy
-        if demand.home is not None and demand.home in candidates:
-            candidates, reason = [demand.home], "stored response"
+        if demand.pinned_to is not None and demand.pinned_to in candidates:
+            candidates, reason = [demand.pinned_to], "stored response"
         accounts = [self.books.accounts[endpoint.key] for endpoint in candidates]
         sharers = self.books.sharers_of(demand.prefix())
         quote = POLICIES[settings.policy](demand, candidates, accounts, sharers, now)

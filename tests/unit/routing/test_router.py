@@ -230,7 +230,7 @@ def test_a_stored_response_outweighs_any_load():
     rig = Rig()
     for _ in range(50):
         rig.place(on="a")
-    pick = rig.serve(home=rig.fleet.at("a"))
+    pick = rig.serve(pinned_to=rig.fleet.at("a"))
     assert (pick.endpoint, pick.fallbacks, pick.reason) == ("a", (), "stored response")
 
 
