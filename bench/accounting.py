@@ -11,9 +11,10 @@ from extproc.config import LiveConfig, parse_config
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
+from extproc.tenants.principal import Principal
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
-from extproc.usage.limits import Limits
+from extproc.usage.limits import Limiter
 from extproc.usage.meters import Meters
 from extproc.usage.metrics import UsageMetrics
 from extproc.usage.recent import RecentUsage
@@ -55,14 +56,17 @@ async def main() -> None:
     config = LiveConfig(parse_config(CONFIG))
     catalog = Catalog(config, Fleet())
     labels, recorder = Labels(config, catalog), Recorder(config)
-    limits = Limits(config, Meters(config), lambda *_: None)
+    limiter = Limiter(config, Meters(config), lambda *_: None)
+    principal = Principal("acme", rules=config.current.tenant_defaults)
 
     def record(outcome: Outcome) -> None:
         recorder.start(outcome.request, None)
         recorder.settle(outcome)
 
     async def limit(outcome: Outcome) -> None:
-        (await limits.reserve(outcome.request, Usage(900, 1024), 0, open_ended=True)).settle(outcome)
+        (await limiter.reserve(principal, outcome.request, Usage(900, 1024), 0, open_ended=True)).settle(
+            outcome
+        )
 
     costs = {
         "usage metrics": await microseconds(UsageMetrics(CollectorRegistry(), labels).record),

@@ -8,7 +8,7 @@ from prometheus_client import Counter
 from extproc.app.context import AppContext
 from extproc.domain.limits import SharedMeters
 from extproc.telemetry import export_value
-from extproc.usage.limits import Limits
+from extproc.usage.limits import Limiter
 from extproc.usage.meters import Gauge, Meters
 
 SWEEP_SECONDS = 30
@@ -34,7 +34,7 @@ async def attach(context: AppContext) -> None:
             await meters.forget_expired()
 
     meters = Meters(context.config)
-    context.gateway.limiter = Limits(context.config, meters, count_breach, _share(context, meters))
+    context.gateway.limiter = Limiter(context.config, meters, count_breach, _share(context, meters))
     context.spawn(sweep)
     await _follow_ledger(context, meters)
 

@@ -1,29 +1,8 @@
 """How a request meets its tenant's limits."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
-
-from extproc.domain.values import Outcome, Request, Usage
-
-
-class Reservation(Protocol):
-    @property
-    def headers(self) -> Mapping[str, str]:
-        """For the client's reply."""
-
-    def settle(self, outcome: Outcome) -> None:
-        """Called exactly once. Replaces what was reserved with what was used, without waiting for I/O."""
-
-
-class Limiter(Protocol):
-    async def reserve(
-        self, request: Request, estimate: Usage, estimated_cost: int, *, open_ended: bool
-    ) -> Reservation:
-        """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved.
-
-        `open_ended` means that the request sets no limit on its output, so the estimate has a default.
-        """
 
 
 @dataclass(eq=False, slots=True)

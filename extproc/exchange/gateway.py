@@ -9,12 +9,12 @@ from typing import Any
 import structlog
 
 from extproc.config import LiveConfig
-from extproc.domain.limits import Limiter
 from extproc.domain.values import Outcome, Request
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.router import Router
+from extproc.usage.limits import Limiter
 
 # Outcomes are read in small batches, after their requests: the same code run in a row costs half the CPU.
 PUBLISH_SECONDS = 0.1

@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
-from extproc.domain.limits import Reservation
 from extproc.domain.values import Outcome, Refusal, Request, Usage
 from extproc.exchange import resolution
 from extproc.exchange.gateway import Gateway
@@ -14,6 +13,8 @@ from extproc.formats.request import ParsedRequest
 from extproc.routing.admission import Ticket
 from extproc.routing.lease import Lease
 from extproc.routing.request import RoutingRequest
+from extproc.tenants.principal import Principal
+from extproc.usage.limits import LimitReservation
 from extproc.usage.prices import cost_of
 
 # A client's follow-up can outrun another replica's news of its stored response. Half a second in all.
@@ -23,7 +24,7 @@ NEWS_WAITS_SECONDS = [0.002 * 2**doubling for doubling in range(8)]
 class Placement:
     def __init__(self, gateway: Gateway) -> None:
         self.lease: Lease | None = None
-        self.reservation: Reservation | None = None
+        self.reservation: LimitReservation | None = None
         self.queued_seconds = 0.0
         self._gateway = gateway
         self._ticket: Ticket | None = None
@@ -135,7 +136,10 @@ class Placement:
         models = [request.served_model] if request.served_model else config.prices_by_model
         cost = max((cost_of(estimate, model, config, gateway.catalog) for model in models), default=0)
         open_ended = api.generates_text and not ask.max_tokens
-        self.reservation = await gateway.limiter.reserve(request, estimate, cost, open_ended=open_ended)
+        principal = Principal(request.tenant, request.key_name, config.rules_for(request.tenant))
+        self.reservation = await gateway.limiter.reserve(
+            principal, request, estimate, cost, open_ended=open_ended
+        )
         self._ticket = submit()
         if not self._take_decision():
             await self._wait()

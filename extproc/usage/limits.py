@@ -12,6 +12,7 @@ from typing import NamedTuple
 from extproc.config import LiveConfig
 from extproc.domain.limits import Claim, Level, SharedMeters
 from extproc.domain.values import NANOS_PER_UNIT, Outcome, Refusal, Request, Usage
+from extproc.tenants.principal import Principal
 from extproc.usage.meters import LATE_SECONDS, Gauge, Meters, read_limit, window
 
 # Takes the tenant, what was exceeded, and whether the request was refused for it.
@@ -44,22 +45,37 @@ class Standing(NamedTuple):
         return 1 if hopeful else self.reset
 
 
-class Limits:
+class Limiter:
+    @staticmethod
+    def applies_to(principal: Principal) -> bool:
+        """Whether the caller has any limit. If not, there is nothing to estimate or reserve."""
+        return bool(principal.rules.limits)
+
     def __init__(
         self, config: LiveConfig, meters: Meters, on_breach: OnBreach, shared: SharedMeters | None = None
     ) -> None:
         self.config, self.meters, self.on_breach, self.shared = config, meters, on_breach, shared
 
     async def reserve(
-        self, request: Request, estimate: Usage, estimated_cost: int, *, open_ended: bool
-    ) -> "Hold":
-        hold = Hold(self, request, estimate, estimated_cost, open_ended)
+        self,
+        principal: Principal,
+        request: Request,
+        estimate: Usage,
+        estimated_cost: int,
+        *,
+        open_ended: bool,
+    ) -> "LimitReservation":
+        """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved.
+
+        `open_ended` means that the request sets no limit on its output, so the estimate has a default.
+        """
+        hold = LimitReservation(self, principal, request, estimate, estimated_cost, open_ended)
         if self.shared:
             self.shared.claim(list(hold.claims.values()), hold.decide)
             try:
                 await hold.decided.wait()
             except asyncio.CancelledError:
-                hold.release({})
+                hold.cancel()
                 raise
         else:
             hold.decide(None)
@@ -68,17 +84,23 @@ class Limits:
         return hold
 
 
-class Hold:
+class LimitReservation:
     """One request's claims on its tenant's meters."""
 
     def __init__(
-        self, limits: Limits, request: Request, estimate: Usage, cost: int, open_ended: bool
+        self,
+        limits: Limiter,
+        principal: Principal,
+        request: Request,
+        estimate: Usage,
+        cost: int,
+        open_ended: bool,
     ) -> None:
         self.headers: dict[str, str] = {}
         self.refusal: Refusal | None = None
         self.decided = asyncio.Event()
         self.claims: dict[Gauge, Claim] = {}
-        self._limits, self._tenant = limits, request.tenant
+        self._limits, self._tenant = limits, principal.tenant
         self._holding = self._released = False
         self._watched: list[tuple[Gauge, int]] = []  # report-only
         # A slow upload must not reach back into a window that has been forgotten.
@@ -88,9 +110,9 @@ class Hold:
             "tokens": (estimate.total, estimate.input + 1 if open_ended else max(1, estimate.total)),
             "spend": (cost, min(cost, 1) if open_ended else cost),
         }
-        for limit in limits.config.current.rules_for(request.tenant).limits:
+        for limit in principal.rules.limits:
             gauge, size = read_limit(limit)
-            meter = limits.meters.find(request.tenant, gauge, self._at)
+            meter = limits.meters.find(principal.tenant, gauge, self._at)
             claim = self.claims.get(gauge) or Claim(meter, *amounts_and_needs.get(gauge.kind, (1, 1)), None)
             if limit.report_only:
                 self._watched.append((gauge, size))
@@ -124,6 +146,10 @@ class Hold:
     def settle(self, outcome: Outcome) -> None:
         tokens = outcome.usage.total if outcome.usage else 0
         self.release({"requests": int(outcome.result != "rejected"), "tokens": tokens, "spend": outcome.cost})
+
+    def cancel(self) -> None:
+        """Gives everything back, as if the request had never come."""
+        self.release({})
 
     def release(self, used: dict[str, int]) -> None:
         if self._holding:

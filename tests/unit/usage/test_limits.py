@@ -9,8 +9,9 @@ import yaml
 from extproc.config import LiveConfig, parse_config
 from extproc.domain.ledger import Totals
 from extproc.domain.values import Outcome, Refusal, Request, Usage
+from extproc.tenants.principal import Principal
 from extproc.usage import meters
-from extproc.usage.limits import Limits
+from extproc.usage.limits import Limiter
 from extproc.usage.prices import cost_of
 
 
@@ -27,7 +28,7 @@ class Limited:
         self.now, self.breaches = unix("2028-02-28T23:58:30"), []
         self.config = LiveConfig(config_of(tenantDefaults={"limits": list(limits)}))
         self.meters = meters.Meters(self.config, lambda: self.now)
-        self.limits = Limits(self.config, self.meters, lambda *breach: self.breaches.append(breach))
+        self.limits = Limiter(self.config, self.meters, lambda *breach: self.breaches.append(breach))
 
     def request(self, tenant="a", age=0, **fields):
         return Request(
@@ -43,7 +44,9 @@ class Limited:
 
     async def reserve(self, prompt=10, max_tokens=10, cost=0, **fields):
         estimate = Usage(prompt, max_tokens or 1024)
-        return await self.limits.reserve(self.request(**fields), estimate, cost, open_ended=not max_tokens)
+        request = self.request(**fields)
+        principal = Principal(request.tenant, rules=self.config.current.rules_for(request.tenant))
+        return await self.limits.reserve(principal, request, estimate, cost, open_ended=not max_tokens)
 
     async def refusal(self, *estimate, **fields):
         with pytest.raises(Refusal) as caught:
