@@ -1,12 +1,13 @@
 """Finds the caller of a request, from memory alone."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from extproc.config import LiveConfig
 from extproc.config.schema import DEFAULT_NAME
 from extproc.domain.values import Refusal
 from extproc.tenants.principal import Principal
+from extproc.tenants.records import KeyRecord, TenantRecord
 
 MAX_TENANT_LENGTH = 128
 
@@ -45,6 +46,26 @@ class TenantDirectory:
         if config.keys and tenant not in config.tenants_by_name:
             return None
         return Principal(tenant, key_name, config.rules_for(tenant))
+
+    def tenant(self, tenant_id: str) -> TenantRecord | None:
+        """Also finds an archived tenant, whose usage remains."""
+        found = self._config.current.tenants_by_name.get(tenant_id)
+        return found and TenantRecord(id=found.name, name=found.name, rules=found)
+
+    def tenants(self) -> list[TenantRecord]:
+        """Those that are not archived."""
+        return [
+            TenantRecord(id=each.name, name=each.name, rules=each) for each in self._config.current.tenants
+        ]
+
+    def keys_of(self, tenant_id: str) -> Iterable[KeyRecord]:
+        found = self._config.current.tenants_by_name.get(tenant_id)
+        names = found.key_names() if found else ()
+        return [KeyRecord(id=name, tenant=tenant_id, name=name, digest=digest) for digest, name in names]
+
+    def subscribe(self, on_new_limits: Callable[[], None]) -> None:
+        """Calls back after a change that may have added a limit."""
+        self._config.subscribe(on_new_limits)
 
 
 def _named_tenant(header: str) -> str:

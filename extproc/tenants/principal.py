@@ -2,16 +2,18 @@
 
 from msgspec import Struct
 
-from extproc.config.schema import TenantRules
+from extproc.config.schema import Limit, TenantRules
 from extproc.domain.values import Refusal
 
 
 class Principal(Struct, frozen=True):
     """Who is calling, with their rules as they stood on arrival. A change affects only later requests."""
 
-    tenant: str
-    key_name: str = ""  # empty if the caller was not known by a key
+    tenant: str  # the tenant's id
+    key_name: str = ""  # the key's id, which the ledger calls its name; empty without a key
     rules: TenantRules = TenantRules()
+    key_limits: tuple[Limit, ...] = ()
+    tenant_name: str = ""  # for people to read; nothing is keyed by it
 
     def may_use(self, model: str) -> bool:
         """`model` is the name that a client asks for, which may be an alias."""
