@@ -50,7 +50,7 @@ class TenantDirectory:
     def tenant(self, tenant_id: str) -> TenantRecord | None:
         """Also finds an archived tenant, whose usage remains."""
         found = self._config.current.tenants_by_name.get(tenant_id)
-        return found and TenantRecord(id=found.name, name=found.name, rules=found)
+        return TenantRecord(id=found.name, name=found.name, rules=found) if found else None
 
     def tenants(self) -> list[TenantRecord]:
         """Those that are not archived."""
