@@ -2,7 +2,7 @@ BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup demo test lint proto lock tools bench-setup bench bench-routing bench-batch soak fuzz
+.PHONY: setup demo test test-unit lint proto lock tools bench-setup bench bench-routing bench-batch soak fuzz
 
 setup: .venv/installed
 
@@ -20,6 +20,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-unit: setup
+	$(BIN)/pytest tests/unit -m "not postgres" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

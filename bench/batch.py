@@ -22,12 +22,12 @@ import psutil
 import uvloop
 from openai.types import Batch
 
-from bench.routing.pods import modelled_pods
 from extproc.batch.reader import MAX_INPUT_BYTES, MAX_LINES
 from extproc.config.schema import MIB
 from extproc.formats.request import BYTES_PER_TOKEN
 from testkit.product import Up, chat, client_for
 from testkit.services import Postgres
+from testkit.simulation.pods import modelled_pods
 from testkit.stores import ENDED, request_line, sdk
 
 PATH = "/v1/chat/completions"

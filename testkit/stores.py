@@ -1,6 +1,5 @@
 """A store on either database, which a test can also reach behind the product's back."""
 
-import hashlib
 import json
 import sqlite3
 import subprocess
@@ -13,7 +12,6 @@ from extproc.store.drivers import SQLITE_FILE, driver_for
 from testkit.product import EXTPROC, chat
 from testkit.waiting import wait_for
 
-KINDS = ("sqlite", "postgres")
 ENDED = ("completed", "failed", "expired", "cancelled")
 
 
@@ -34,12 +32,6 @@ class Store:
         with closing(self.connect()) as connection:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
-
-
-def tenant(name, **rules):
-    """Its key is its name."""
-    key = {"hash": f"sha256:{hashlib.sha256(name.encode()).hexdigest()}", "name": f"{name}-key"}
-    return {"name": name, "keys": [key], **rules}
 
 
 def sdk(address, key="none"):

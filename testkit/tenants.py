@@ -8,7 +8,8 @@ def key_of(name):
 
 
 def tenant(name, *limits, **rules):
-    return {"name": name, "keys": [f"sha256:{key_digest(key_of(name))}"], "limits": list(limits), **rules}
+    key = {"hash": f"sha256:{key_digest(key_of(name))}", "name": f"{name}-key"}
+    return {"name": name, "keys": [key], "limits": list(limits), **rules}
 
 
 def signed(name):

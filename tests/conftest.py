@@ -3,7 +3,8 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("testkit")
+from testkit.services import Postgres
+from testkit.stores import Store
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,3 +20,18 @@ def _closer():
 # `run(Pod())`, `run(Up(config))`: closes each at the end of the test, or of the module, newest first.
 run = pytest.fixture(_closer, name="run")
 run_for_module = pytest.fixture(_closer, name="run_for_module", scope="module")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def new_store(request, tmp_path_factory):
+    """Runs a test on each database."""
+    if request.param == "sqlite":
+        return lambda: Store(directory=tmp_path_factory.mktemp("data"))
+    server = request.getfixturevalue("postgres")
+    return lambda: Store(url=server.new_database())

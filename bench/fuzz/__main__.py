@@ -9,7 +9,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["extproc"]):
-    from bench.fuzz.targets import TARGETS
+    from testkit.fuzz_targets import TARGETS
 
 RESULTS = Path("bench/results")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.routing import compare, costs, replay
-from bench.routing.workloads import conversation, shared_prefixes
+from testkit.simulation.workloads import conversation, shared_prefixes
 
 PARTS = ("table", "chart", "costs", "replay")
 

@@ -5,10 +5,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from bench.routing.policies import OURS, POLICIES
-from bench.routing.simulation import Result, Simulation
-from bench.routing.workloads import GENERATED, Workload, conversation
 from extproc.telemetry import configure_logs
+from testkit.simulation.playback import Result, Simulation
+from testkit.simulation.policies import OURS, POLICIES
+from testkit.simulation.workloads import GENERATED, Workload, conversation
 
 TRACE = "conversation trace"
 TRACE_RATE = 3

@@ -12,7 +12,6 @@ from functools import partial
 
 import psutil
 
-from bench.routing.workloads import Call
 from extproc.app.sharing import BATCH_SECONDS
 from extproc.cluster.connection import Cluster
 from extproc.fleet.probes import Prober
@@ -24,6 +23,7 @@ from testkit.product import Sidecar, Up, chat, pool
 from testkit.programs import ROOT
 from testkit.routing import Rig, outcome
 from testkit.services import Valkey
+from testkit.simulation.workloads import Call
 
 MEASURE_SECONDS = 10
 # Fewer requests a second would be lost in the noise. At this rate each event still has its own message.

@@ -19,12 +19,12 @@ import msgspec
 import uvloop
 
 from bench.routing.compare import report_ratio
-from bench.routing.pods import MODEL, modelled_pods
-from bench.routing.simulation import Result
-from bench.routing.workloads import Call, Workload
 from extproc.local.children import free_address
 from testkit.product import Envoy, Sidecar, client_for
 from testkit.services import Valkey
+from testkit.simulation.playback import Result
+from testkit.simulation.pods import MODEL, modelled_pods
+from testkit.simulation.workloads import Call, Workload
 from testkit.waiting import wait_for
 
 MAX_LAG_SECONDS = 0.05

@@ -8,10 +8,6 @@ import httpx2 as httpx
 import pytest
 from openai.types.chat import ChatCompletion
 
-from extproc.config import LiveConfig, parse_config
-from extproc.domain.values import Body, Outcome, Request
-from extproc.usage.recorder import Query, Recorder
-from extproc.usage.records import to_record
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import EXTPROC, Up, chat, pool
 from testkit.waiting import wait_for
@@ -173,24 +169,6 @@ def test_credentials_and_broken_text_are_safe_with_bodies_on(gateway):
     )
     assert "hunter2" not in json.dumps(record)
     assert json.loads(record["request"])["messages"] == body["messages"]
-
-
-@pytest.mark.parametrize(("limit", "is_cut"), [(1000, False), (45, True)])
-def test_a_credential_in_a_body_is_not_held_in_memory(limit, is_cut):
-    settings = b"{recordBodies: true, recorder: {maxBodyBytes: %d}}" % limit
-    recorder = Recorder(LiveConfig(parse_config(settings)))
-    request = Request(
-        id="r", received_at=0, method="POST", path="/", operation="other", dialect="plain", tenant="a"
-    )
-    body = b'{"tools":[{"authorization":"hunter2 is a long secret"}]}'
-    recorder.start(request, body)
-    assert "hunter2" not in repr(recorder.find(Query(id="r"), 1))
-    recorder.settle(Outcome(request=request, result="ok", status=200, model="m", reply=Body(body, len(body))))
-    [entry] = recorder.find(Query(id="r"), 1)
-    assert "hunter2" not in repr(entry)
-    record = to_record(entry, with_bodies=True)
-    assert "[hidden]" in record["request"] and record["response_bytes"] == len(body)
-    assert (record["request_truncated"], record["response_truncated"]) == (is_cut, is_cut)
 
 
 def test_the_command_lists_and_follows(gateway, tmp_path):

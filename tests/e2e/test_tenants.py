@@ -49,7 +49,7 @@ def code_of(reply):
 
 @pytest.mark.parametrize(("method", "path"), ROUTES)
 def test_a_missing_or_wrong_key_is_401_on_every_route(gateway, pod, method, path):
-    the_hash = gateway.config["tenants"][0]["keys"][0]
+    the_hash = gateway.config["tenants"][0]["keys"][0]["hash"]
     for headers in ({}, signed("nobody"), {"x-api-key": the_hash}, {"x-extproc-tenant": "acme"}):
         assert gateway.http.request(method, path, json=chat(), headers=headers).status_code == 401
     assert pod.received == []

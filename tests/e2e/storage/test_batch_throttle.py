@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from openai.types.chat import ChatCompletion
 
-from bench.routing.pods import modelled_pods
 from testkit.llama import MODEL, LlamaServer
 from testkit.pods import Pod, Script
 from testkit.product import Up, chat
+from testkit.simulation.pods import modelled_pods
 from testkit.stores import finish, request_line, sdk, submit, usage_of
 from testkit.waiting import wait_for
 

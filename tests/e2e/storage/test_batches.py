@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 from extproc.cli import app
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Up, chat, pool
-from testkit.stores import batch_when, finish, jsonl, request_line, sdk, submit, tenant, usage_of
+from testkit.stores import batch_when, finish, jsonl, request_line, sdk, submit, usage_of
+from testkit.tenants import key_of, tenant
 from testkit.waiting import wait_for
 
 QUOTA = 3_000_000
@@ -59,7 +60,7 @@ def pod(shared):
 
 @pytest.fixture
 def client(gateway):
-    with sdk(gateway.address, "main") as client:
+    with sdk(gateway.address, key_of("main")) as client:
         yield client
 
 
@@ -75,7 +76,7 @@ def hold_slow_lines(pod):
 
 
 def test_batch_runs_to_the_end_and_is_billed_once(gateway, pod):
-    client, before = sdk(gateway.address, "billed"), pod.totals.copy()
+    client, before = sdk(gateway.address, key_of("billed")), pod.totals.copy()
     lines = [request_line(f"r{n}", chat(f"q{n}", "alias", stream=True, stream_options={})) for n in range(40)]
     made = submit(
         client,
@@ -234,7 +235,7 @@ def test_deferred_batch_waits_for_start_and_outlives_its_input_file(client, pod)
 
 
 def test_lines_keep_to_the_tenants_models_and_limits(gateway, pod):
-    client = sdk(gateway.address, "confined")
+    client = sdk(gateway.address, key_of("confined"))
     lines = [request_line(f"ok{n}", chat(model="alias", max_tokens=5)) for n in range(4)]
     lines += [request_line("model"), request_line("size", chat(model="alias", max_tokens=9000))]
     _, output, errors = finish(client, submit(client, lines))
@@ -244,7 +245,7 @@ def test_lines_keep_to_the_tenants_models_and_limits(gateway, pod):
         "request_exceeds_limit",
     ]
 
-    client = sdk(gateway.address, "rationed")
+    client = sdk(gateway.address, key_of("rationed"))
     batch = submit(client, map(request_line, "abc"))
     wait_for(lambda: gateway.metric("extproc_requests_total", tenant="rationed", outcome="rejected"))
     batch = batch_when(client, batch, lambda now: now.request_counts.completed == 2)
@@ -262,10 +263,12 @@ def test_tenant_sees_only_its_own_and_nothing_without_a_key(gateway, client, pod
         *(("POST", f"/v1/batches/{batch.id}/{verb}") for verb in ("cancel", "start")),
     ]
     for method, path in routes:
-        assert gateway.http.request(method, path, headers={"x-api-key": "stranger"}).status_code == 404
+        assert (
+            gateway.http.request(method, path, headers={"x-api-key": key_of("stranger")}).status_code == 404
+        )
     for method, path in routes + [(m, p) for m in ("GET", "POST") for p in ("/v1/files", "/batches")]:
         assert gateway.http.request(method, path).status_code == 401
-    stranger = sdk(gateway.address, "stranger")
+    stranger = sdk(gateway.address, key_of("stranger"))
     assert list(stranger.files.list()) == list(stranger.batches.list()) == []
     with pytest.raises(openai.NotFoundError):
         stranger.batches.create(
@@ -274,7 +277,7 @@ def test_tenant_sees_only_its_own_and_nothing_without_a_key(gateway, client, pod
 
 
 def test_suspension_closes_the_api_and_pauses_the_batch(gateway, client, pod):
-    paused, config = sdk(gateway.address, "paused"), gateway.config
+    paused, config = sdk(gateway.address, key_of("paused")), gateway.config
     release = hold_slow_lines(pod)
     batch = submit(paused, [request_line(f"slow{n}") for n in range(3)])
     wait_for(lambda: pod.received)
@@ -289,7 +292,7 @@ def test_suspension_closes_the_api_and_pauses_the_batch(gateway, client, pod):
 
 
 def test_listing_is_stable_filters_first_and_survives_deleting_its_cursor(gateway):
-    client = sdk(gateway.address, "lister")
+    client = sdk(gateway.address, key_of("lister"))
     made = [client.files.create(file=("f", b"x"), purpose=p).id for p in ("batch", "user_data") * 5]
     assert [file.id for file in client.files.list(limit=2, order="asc")] == made
     order = {"endpoint": "/v1/embeddings", "completion_window": "24h", "extra_body": {"defer": True}}
@@ -301,7 +304,7 @@ def test_listing_is_stable_filters_first_and_survives_deleting_its_cursor(gatewa
 
 
 def test_files_come_back_unchanged_expire_and_keep_to_the_quota(shared, gateway):
-    client, content = sdk(gateway.address, "hoarder"), os.urandom(QUOTA * 2 // 3)
+    client, content = sdk(gateway.address, key_of("hoarder")), os.urandom(QUOTA * 2 // 3)
     upload = partial(client.files.create, file=("é <b>.bin", content), purpose="user_data")
     file = upload(expires_after={"anchor": "created_at", "seconds": 3600})
     assert (file.filename, file.bytes, file.expires_at) == ("é <b>.bin", len(content), file.created_at + 3600)
@@ -317,7 +320,7 @@ def test_files_come_back_unchanged_expire_and_keep_to_the_quota(shared, gateway)
 
 def test_malformed_oversize_or_abandoned_upload_leaves_no_file(shared, gateway):
     post, file = partial(gateway.http.post, "/v1/files"), {"file": ("f", b"x")}
-    key = {"x-api-key": "stranger"}
+    key = {"x-api-key": key_of("stranger")}
     form = key | {"content-type": "multipart/form-data; boundary=b"}
     part = b'--b\r\ncontent-disposition: form-data; name="file"\r\n\r\n'
     for reply in (
@@ -355,12 +358,12 @@ def test_command_runs_a_file_and_saves_both_results(gateway, pod, tmp_path):
         return CliRunner().invoke(app, ["batch", "run", str(file), "--url", gateway.url, *flags])
 
     assert "API key" in run().output
-    result = run("--api-key", "main")
+    result = run("--api-key", key_of("main"))
     assert result.exit_code == 1 and "1 of 2 lines succeeded" in result.output
     assert "line 1: The line cannot be read as a JSON object" in result.output
     assert json.loads((tmp_path / "work.output.jsonl").read_text())["custom_id"] == "a"
     assert json.loads((tmp_path / "work.errors.jsonl").read_text())["line"] == 1
-    assert "work.output.jsonl exists" in run("--api-key", "main").output
+    assert "work.output.jsonl exists" in run("--api-key", key_of("main")).output
     file.write_bytes(jsonl([good]))
-    assert run("--api-key", "main", "--force").exit_code == 0
+    assert run("--api-key", key_of("main"), "--force").exit_code == 0
     assert sorted(os.listdir(tmp_path)) == ["work.jsonl", "work.output.jsonl"]

@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 from extproc.cli import app
 from testkit.pods import Pod, json_reply
 from testkit.product import Sidecar, Up, chat, client_for, pool
-from testkit.stores import command, sdk, tenant, usage_of
+from testkit.stores import command, sdk, usage_of
+from testkit.tenants import key_of, tenant
 from testkit.waiting import wait_for
 
 FORMULA = "=cmd|[red]x"
@@ -39,7 +40,7 @@ def shared(run_for_module, new_store):
 
 
 def post(gateway, key, body, path="/v1/chat/completions"):
-    return gateway.http.post(path, json=body, headers={"x-api-key": key})
+    return gateway.http.post(path, json=body, headers={"x-api-key": key_of(key)})
 
 
 def stored(gateway, requests, **query):
@@ -65,14 +66,14 @@ def test_ledger_metrics_and_server_agree_after_mixed_traffic_with_aborts(shared)
         if work:
             assert post(gateway, "mixed", work[1], work[0]).status_code == 200
             return
-        endless, key = chat(stream=True, max_tokens=10**6), {"x-api-key": "mixed"}
+        endless, key = chat(stream=True, max_tokens=10**6), {"x-api-key": key_of("mixed")}
         with gateway.http.stream("POST", "/v1/chat/completions", json=endless, headers=key) as reply:
             next(reply.iter_bytes())
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(send, random.Random(1).sample(finished + [None] * 15, 75)))
     assert post(gateway, "wrong key", chat()).status_code == 401
-    assert gateway.http.get("/v1/models", headers={"x-api-key": "mixed"}).status_code == 200
+    assert gateway.http.get("/v1/models", headers={"x-api-key": key_of("mixed")}).status_code == 200
 
     whole = stored(gateway, 75, tenant="mixed")
     served, reported = pod.totals - before, usage_of(gateway, tenant="mixed", source="reported")

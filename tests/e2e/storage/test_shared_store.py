@@ -15,7 +15,8 @@ import pytest
 from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, chat, client_for, pool
 from testkit.services import Postgres, Valkey
-from testkit.stores import finish, request_line, sdk, submit, tenant, usage_of
+from testkit.stores import finish, request_line, sdk, submit, usage_of
+from testkit.tenants import key_of, tenant
 from testkit.waiting import wait_for
 
 LIMITS = [{"concurrent": 600}, {"tokens": 10**9, "per": "day"}]
@@ -59,7 +60,7 @@ def load(fleet, key):
     seen, lock, done = Counter(), threading.Lock(), threading.Event()
 
     def keep_asking(stream):
-        with client_for(fleet.envoy.address, headers={"x-api-key": key}) as http:
+        with client_for(fleet.envoy.address, headers={"x-api-key": key_of(key)}) as http:
             while not done.is_set():
                 try:
                     text = http.post(
@@ -102,7 +103,7 @@ def start_batch(fleet, key):
     for pod in fleet.pods:
         pod.script = script
     lines = [request_line(str(n), chat(f"batch line {n}")) for n in range(LINES)]
-    return submit(sdk(fleet.envoy.address, key), lines), advance
+    return submit(sdk(fleet.envoy.address, key_of(key)), lines), advance
 
 
 def runner_of_the_batch(fleet):
@@ -114,7 +115,7 @@ def runner_of_the_batch(fleet):
 def check_batch(fleet, key, batch):
     """Each replica serves it, whichever ran it."""
     for replica in fleet.replicas:
-        _, output, _ = finish(sdk(replica.api_address, key), batch, timeout=120)
+        _, output, _ = finish(sdk(replica.api_address, key_of(key)), batch, timeout=120)
         assert [line["custom_id"] for line in output] == list(map(str, range(LINES)))
     row = usage_of(fleet.replicas[0], tenant=key, batch="true")
     assert (row["requests"], row["output_tokens"]) == (LINES, LINES * OUTPUT_TOKENS)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bench.fuzz.targets import TARGETS
+from testkit.fuzz_targets import TARGETS
 
 SPLINTERS = [
     b"\n",

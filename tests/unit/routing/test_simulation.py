@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench.routing.engine import Engine, Job
-from bench.routing.policies import OURS, POLICIES
-from bench.routing.simulation import Simulation
-from bench.routing.workloads import Workload, shared_prefixes
+from testkit.simulation.engine import Engine, Job
+from testkit.simulation.playback import Simulation
+from testkit.simulation.policies import OURS, POLICIES
+from testkit.simulation.workloads import Workload, shared_prefixes
 
 
 def decode_seconds(contexts):

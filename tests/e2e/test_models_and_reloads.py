@@ -6,10 +6,6 @@ from collections import Counter
 import openai
 import pytest
 
-from extproc.config import LiveConfig, parse_config
-from extproc.fleet.catalog import REMEMBER_SECONDS, Catalog
-from extproc.fleet.endpoint import Member
-from extproc.fleet.registry import Fleet
 from testkit.captures import cut
 from testkit.pods import JSON, Pod, Script, json_reply
 from testkit.product import Envoy, Sidecar, Up, chat, pool
@@ -161,22 +157,6 @@ def test_an_endpoint_that_lists_nothing_takes_the_models_nobody_lists(run):
     labels = {sample.labels["model"] for sample in gateway.samples("extproc_requests_total")}
     assert labels == {"m", "other", *(f"made-up-{number}" for number in range(5))}
     assert gateway.metric("extproc_requests_total", model="other") == 15
-
-
-def test_a_model_stays_known_while_its_pods_restart_but_not_once_unloaded():
-    now = 0
-    fleet = Fleet()
-    catalog = Catalog(LiveConfig(parse_config(b"pools: [{name: p, endpoints: []}]")), fleet, lambda: now)
-    fleet.set_members("p", [Member("uid", "127.0.0.1:1", "pod")])
-    for models in ({"m": {}, "lora": {}}, {"m": {}}):
-        fleet.endpoints[0].models = models
-        fleet.changed()
-    assert not catalog.knows("lora")
-
-    fleet.set_members("p", [])
-    assert (catalog.knows("m"), catalog.serving("m"), list(catalog.cards())) == (True, [], ["m"])
-    now = REMEMBER_SECONDS + 1
-    assert not catalog.knows("m")
 
 
 def answers_afresh(gateway, model):

@@ -6,9 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from bench.routing.engine import BLOCK_TOKENS
-from bench.routing.simulation import TICK_SECONDS, Flight, Pod, Policy
-from bench.routing.workloads import Call
 from extproc.config import Config, LiveConfig
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.endpoint import EngineLoad, Member
@@ -17,6 +14,9 @@ from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
+from testkit.simulation.engine import BLOCK_TOKENS
+from testkit.simulation.playback import TICK_SECONDS, Flight, Pod, Policy
+from testkit.simulation.workloads import Call
 
 Clock = Callable[[], float]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.routing.engine import BLOCK_TOKENS
 from extproc.formats.request import BYTES_PER_TOKEN
+from testkit.simulation.engine import BLOCK_TOKENS
 
 TRACE_CLUMP_SECONDS = 3
 

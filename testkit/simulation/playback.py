@@ -10,8 +10,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Protocol
 
-from bench.routing.engine import Engine, Job
-from bench.routing.workloads import Call, PodSpec, Workload
+from testkit.simulation.engine import Engine, Job
+from testkit.simulation.workloads import Call, PodSpec, Workload
 
 TICK_SECONDS = 0.05
 

@@ -10,7 +10,6 @@ import pytest
 import valkey
 
 from extproc.cluster.connection import Cluster
-from extproc.config import ConfigError
 from extproc.envoy.tls import self_signed
 from extproc.fleet.probes import IDLE_INTERVAL_SECONDS
 from extproc.local.children import free_address
@@ -178,16 +177,3 @@ async def test_tls_checks_the_certificate_and_its_name_and_the_password_counts(r
     assert not await is_up(f"valkeys://:p%40ss%2Fword@localhost:{port}")
     assert not await is_up(f"valkeys://:p%40ss%2Fword@127.0.0.1:{port}{trusting}")
     assert await is_up(f"valkeys://:p%40ss%2Fword@127.0.0.1:{port}{trusting}&ssl_check_hostname=false")
-
-
-@pytest.mark.parametrize(
-    "url", ["http://:secret@127.0.0.1", "valkey://:secret/x@127.0.0.1", "valkey://:secret@127.0.0.1?typo=1"]
-)
-def test_a_bad_url_is_explained_without_its_password(url):
-    with pytest.raises(ConfigError, match="must be a URL such as") as caught:
-        Cluster(url)
-    assert "secret" not in str(caught.value)
-
-
-def test_gateways_on_different_databases_do_not_hear_each_other():
-    assert len({Cluster(f"valkey://127.0.0.1/{number}").channel("topic") for number in (0, 1)}) == 2

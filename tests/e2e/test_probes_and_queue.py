@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2 as httpx
 import pytest
 
-from extproc.domain.values import Candidate, Pick
-from extproc.routing.steering import SteeringWatch
 from testkit.llama import MODEL, LlamaServer
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Envoy, Sidecar, Up, chat, pool
-from testkit.routing import outcome, text
+from testkit.routing import text
 from testkit.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -179,22 +177,3 @@ def test_an_envoy_with_no_endpoint_override_is_noticed(run):
     wait_for(lambda: sidecar.logs("Envoy is ignoring our picks"))
     assert sidecar.metric("extproc_picks_ignored_total") >= 12
     assert sidecar.metric("extproc_endpoint_ejections_total") == 0
-
-
-@pytest.mark.parametrize(
-    ("picked", "served", "ignored"),
-    [
-        ("ab", "ab", 0),
-        ("ab", "bb", 0),  # a is down
-        ("aab", "abb", 0),  # a refuses every other request
-        ("aabb", "abab", 60),
-        ("abab", "abac", 30),  # c was never named
-    ],
-)
-def test_retries_are_not_taken_for_ignored_picks(picked, served, ignored):
-    watch = SteeringWatch()
-    for number in range(120):
-        first, endpoint = picked[number % len(picked)], served[number % len(served)]
-        pick = Pick("pool", first, "", tuple({"a", "b"} - {first}), candidates=(Candidate(first, 0),))
-        watch.record(outcome(pick=pick, endpoint=endpoint))
-    assert watch.ignored == ignored

@@ -1,4 +1,4 @@
-"""Modelled pods in real time, over HTTP. `python -m bench.routing.pods` prints their addresses on one line.
+"""Modelled pods in real time, over HTTP. Run as a module, it prints their addresses on one line.
 
 A token is four bytes of prompt, and a reply has `max_tokens` tokens. To spare the machine that runs the
 benchmark, a stream carries only its first token and its ending, each at the time the model makes it.
@@ -17,11 +17,11 @@ import uvloop
 from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
-from bench.routing.engine import BLOCK_TOKENS, Engine, Job
 from extproc.formats.apis import find_api
 from extproc.formats.request import BYTES_PER_TOKEN, ParsedRequest, read_request
 from extproc.local.simulated import DEFAULT_OUTPUT_TOKENS, SimulatedServer
 from extproc.local.simulated_replies import Generation
+from testkit.simulation.engine import BLOCK_TOKENS, Engine, Job
 
 MODEL = "m"
 BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN
