@@ -1,11 +1,11 @@
-"""The two tools that every layer uses to report on itself: JSON logs, and metrics read from live state."""
+"""How every layer reports on itself: JSON logs, metrics read from live state, and counts of faults."""
 
 import atexit
 import logging
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -47,6 +47,32 @@ def export(
 
 def export_value(registry: CollectorRegistry, name: str, help: str, read: Callable[[], float]) -> None:
     export(registry, name, help, (), lambda: [((), read())])
+
+
+def is_due_for_log(occurrence: int) -> bool:
+    """True the 1st, 2nd, 4th, 8th time and so on, so that a lasting problem cannot flood the log."""
+    return occurrence.bit_count() == 1
+
+
+class Faults:
+    """Counts what went wrong without failing a request."""
+
+    def __init__(self) -> None:
+        self.internal: Counter[str] = Counter()  # our own bugs, by stage
+        self.parse_failures: Counter[str] = Counter()  # bodies that we could not read, by reason
+
+    def report(self, stage: str) -> None:
+        """Counts and logs the exception that is being handled."""
+        self.internal[stage] += 1
+        if is_due_for_log(self.internal[stage]):
+            structlog.get_logger().exception("internal fault", stage=stage, count=self.internal[stage])
+
+    def contain(self, watcher: Callable[..., None], *values: Any) -> None:
+        """Calls something that only watches a request. Its exception is counted and goes no further."""
+        try:
+            watcher(*values)
+        except Exception:
+            self.report("watcher")
 
 
 class LogWriter:

@@ -6,7 +6,6 @@ from functools import partial
 
 import structlog
 
-from extproc.app import limits
 from extproc.app.context import AppContext
 from extproc.config import ConfigError
 from extproc.telemetry import export_value
@@ -18,33 +17,30 @@ from extproc.web.requests import RecorderApi
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-async def attach(context: AppContext) -> None:
-    await limits.attach(context)
-    context.gateway.on_settled += [
-        UsageMetrics(context.metrics, context.labels).record,
-        partial(log_request, context.config),
-    ]
-    _attach_recorder(context)
-    _attach_tracing(context)
+def add_outcome_readers(context: AppContext) -> None:
+    context.outcomes.subscribe(UsageMetrics(context.metrics, context.labels).record)
+    context.outcomes.subscribe(partial(log_request, context.config))
+    _add_recorder(context)
+    _add_tracing(context)
 
 
-def _attach_recorder(context: AppContext) -> None:
+def _add_recorder(context: AppContext) -> None:
     recorder, cluster = Recorder(context.config), context.cluster
-    context.gateway.on_start.append(recorder.start)
-    context.gateway.on_settled.append(recorder.settle)
+    context.outcomes.subscribe_to_arrivals(recorder.start)
+    context.outcomes.subscribe(recorder.settle)
     help = "What the recorder holds, as counted against recorder.maxBytes."
     export_value(context.metrics, "extproc_recorder_bytes", help, lambda: recorder.size)
-    api = RecorderApi(context.gateway, recorder, cluster.replica if cluster else "")
+    api = RecorderApi(context.config, context.catalog, recorder, cluster.replica if cluster else "")
     context.admin.add_routes(api.routes())
     if cluster:
         from extproc.cluster.peers import Peers
 
         peers = Peers(cluster, "recorder", api.answer_replica)
         api.ask_others = peers.ask
-        context.spawn(peers.run)
+        context.lifecycle.spawn(peers.run)
 
 
-def _attach_tracing(context: AppContext) -> None:
+def _add_tracing(context: AppContext) -> None:
     settings, variable = context.config.current.tracing, os.environ.get
     switched_off = (
         variable("OTEL_SDK_DISABLED", "").lower() == "true" or variable("OTEL_TRACES_EXPORTER") == "none"
@@ -63,5 +59,5 @@ def _attach_tracing(context: AppContext) -> None:
         structlog.get_logger().warning(problem)
         return
     spans = Spans(settings)
-    context.gateway.on_settled.append(spans.record)
-    context.stack.push_async_callback(asyncio.to_thread, spans.close)
+    context.outcomes.subscribe(spans.record)
+    context.lifecycle.at_stop(partial(asyncio.to_thread, spans.close))

@@ -3,32 +3,43 @@
 from aiohttp import web
 
 from extproc.app.context import AppContext
+from extproc.domain.ledger import Ledger
+from extproc.routing.admission import Admission
+from extproc.routing.router import Router
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.usage.recent import RecentUsage
 from extproc.web.admin import PUBLIC_PATHS
 from extproc.web.availability import while_available
 from extproc.web.console_api import ConsoleApi, file_routes
+from extproc.web.fleet import FleetView
 from extproc.web.replies import json_page
 
 
-def attach(context: AppContext) -> None:
-    gateway, cluster = context.gateway, context.cluster
-    recent = RecentUsage(LedgerEntryBuilder(context.config, gateway.catalog, context.labels), context.labels)
-    gateway.on_settled.append(recent.record)
-    api = ConsoleApi(gateway, recent, context.ledger)
+def add_console(
+    context: AppContext,
+    router: Router,
+    admission: Admission,
+    ledger: Ledger | None,
+    entry_builder: LedgerEntryBuilder,
+) -> None:
+    cluster = context.cluster
+    recent = RecentUsage(entry_builder, context.labels)
+    context.outcomes.subscribe(recent.record)
+    api = ConsoleApi(context.config, recent, ledger)
+    view = FleetView(context.config, context.fleet, router, admission, context.outcomes)
     if cluster:
         from extproc.cluster.peers import Peers
 
         peers = Peers(cluster, "recent-usage", api.answer_replica)
         api.ask_others = peers.ask
-        context.spawn(peers.run)
+        context.lifecycle.spawn(peers.run)
 
     async def fleet(_request: web.Request) -> web.Response:
         replicas = {
             "replicas": len(cluster.replicas) if cluster else 1,
             "valkey_up": cluster and cluster.is_up,
         }
-        return json_page(api.fleet() | replicas)
+        return json_page(view.describe() | replicas)
 
     files = file_routes()
     context.admin[PUBLIC_PATHS].update(route.path for route in files if route.path != "/")

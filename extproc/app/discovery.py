@@ -5,9 +5,9 @@ from extproc.fleet.discovery import Discovery
 from extproc.telemetry import export
 
 
-def attach(context: AppContext) -> None:
-    discovery = Discovery(context.config, context.gateway.fleet)
-    context.readiness.append(discovery.why_not_synced)
+def add_discovery(context: AppContext) -> None:
+    discovery = Discovery(context.config, context.fleet)
+    context.lifecycle.add_readiness_check(discovery.why_not_synced)
     export(
         context.metrics,
         "extproc_discovery_staleness_seconds",
@@ -15,4 +15,4 @@ def attach(context: AppContext) -> None:
         ("pool",),
         lambda: [((pool,), seconds) for pool, seconds in discovery.staleness().items()],
     )
-    context.spawn(discovery.run)
+    context.lifecycle.spawn(discovery.run)

@@ -6,6 +6,7 @@ import structlog
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
+from extproc.domain.ledger import Ledger
 from extproc.domain.limits import SharedMeters
 from extproc.telemetry import export_value
 from extproc.usage.limits import Limiter
@@ -19,7 +20,7 @@ START_SECONDS = 10
 log = structlog.get_logger()
 
 
-async def attach(context: AppContext) -> None:
+def build_limiter(context: AppContext, ledger: Ledger | None) -> Limiter:
     help = "Requests that went past a limit. action is refused, or reported for a report-only limit."
     labels = ("tenant", "limit", "per", "action")
     breaches = Counter("extproc_limit_breaches_total", help, labels, registry=context.metrics)
@@ -34,9 +35,11 @@ async def attach(context: AppContext) -> None:
             await meters.forget_expired()
 
     meters = Meters(context.config)
-    context.gateway.limiter = Limiter(context.config, meters, count_breach, _share(context, meters))
-    context.spawn(sweep)
-    await _follow_ledger(context, meters)
+    limiter = Limiter(context.config, meters, count_breach, _share(context, meters))
+    context.lifecycle.spawn(sweep)
+    if ledger:
+        _follow_ledger(context, meters, ledger)
+    return limiter
 
 
 def _share(context: AppContext, meters: Meters) -> SharedMeters | None:
@@ -46,17 +49,15 @@ def _share(context: AppContext, meters: Meters) -> SharedMeters | None:
 
     shared = ValkeyMeters(context.cluster, context.config.current.replicas)
     context.cluster.subscribe(lambda: shared.publish(meters))  # Valkey may have come back empty
-    context.stack.push_async_callback(shared.flush)
-    context.spawn(shared.run)
+    context.lifecycle.at_stop(shared.flush)
+    context.lifecycle.spawn(shared.run)
     help = "Requests checked against this replica's share of a limit, because Valkey did not answer."
     export_value(context.metrics, "extproc_limit_local_decisions_total", help, lambda: shared.local_decisions)
     return shared
 
 
-async def _follow_ledger(context: AppContext, meters: Meters) -> None:
+def _follow_ledger(context: AppContext, meters: Meters, ledger: Ledger) -> None:
     """The ledger knows what was used before a restart, before a limit was set, or before Valkey lost it."""
-    if (ledger := context.ledger) is None:
-        return
     behind, cluster = asyncio.Event(), context.cluster
 
     async def catch_up(timeout: float | None) -> None:
@@ -73,8 +74,8 @@ async def _follow_ledger(context: AppContext, meters: Meters) -> None:
             if not behind.is_set() and (cluster is None or cluster.is_up):
                 await catch_up(None)
 
-    await catch_up(START_SECONDS)
+    context.lifecycle.at_start(lambda: catch_up(START_SECONDS))
     context.config.subscribe(behind.set)
     if cluster:
         cluster.subscribe(behind.set)
-    context.spawn(follow)
+    context.lifecycle.spawn(follow)

@@ -8,20 +8,22 @@ from prometheus_client import Counter, Histogram
 from extproc.app.context import AppContext
 from extproc.domain.values import Outcome
 from extproc.fleet.endpoint import Endpoint
+from extproc.routing.admission import Admission
+from extproc.routing.router import Router
 from extproc.routing.steering import SteeringWatch
 from extproc.telemetry import Samples, export, export_value
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-def attach(context: AppContext) -> None:
-    _export_endpoints(context)
-    _export_queue(context)
+def add_routing_metrics(context: AppContext, router: Router, admission: Admission) -> None:
+    _export_endpoints(context, router)
+    _export_queue(context, admission)
     _export_picks(context)
 
 
-def _export_endpoints(context: AppContext) -> None:
-    fleet, router = context.gateway.fleet, context.gateway.router
+def _export_endpoints(context: AppContext, router: Router) -> None:
+    fleet = context.fleet
 
     def inflight() -> Samples:
         # A pod's successor may have its address while its last requests finish.
@@ -65,8 +67,8 @@ def _export_endpoints(context: AppContext) -> None:
     )
 
 
-def _export_queue(context: AppContext) -> None:
-    registry, admission = context.metrics, context.gateway.admission
+def _export_queue(context: AppContext, admission: Admission) -> None:
+    registry = context.metrics
     help = "Live requests waiting in this replica because every endpoint for them is full."
     export_value(registry, "extproc_queued_requests", help, lambda: admission.queued)
     export_value(
@@ -81,7 +83,7 @@ def _export_queue(context: AppContext) -> None:
         if outcome.queued and not outcome.request.batch:
             waits.observe(outcome.queued)
 
-    context.gateway.on_settled.append(record)
+    context.outcomes.subscribe(record)
 
 
 def _export_picks(context: AppContext) -> None:
@@ -100,4 +102,5 @@ def _export_picks(context: AppContext) -> None:
         if usage.cached_input is not None:
             hits.labels(pick.pool, "reported").inc(usage.cached_input)
 
-    context.gateway.on_settled += [steering.record, record_hits]
+    context.outcomes.subscribe(steering.record)
+    context.outcomes.subscribe(record_hits)

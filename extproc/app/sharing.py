@@ -10,6 +10,7 @@ from extproc.cluster.connection import Cluster
 from extproc.domain.broadcast import Broadcast
 from extproc.fleet.probes import Prober
 from extproc.routing.news import TOPIC
+from extproc.routing.router import Router
 from extproc.routing.sharing import HEARTBEAT_SECONDS, Sharing
 from extproc.telemetry import export, export_value
 
@@ -17,8 +18,8 @@ BATCH_SECONDS = 0.01
 MAX_CATCH_UP_SECONDS = 10
 
 
-def attach(context: AppContext, cluster: Cluster, prober: Prober) -> None:
-    sharing = Sharing(cluster.replica, context.gateway.fleet, context.gateway.router, prober)
+def attach(context: AppContext, cluster: Cluster, router: Router, prober: Prober) -> None:
+    sharing = Sharing(cluster.replica, context.fleet, router, prober)
     broadcast: Broadcast = ValkeyBroadcast(cluster, TOPIC)
     has_news, is_urgent = asyncio.Event(), asyncio.Event()
 
@@ -52,10 +53,10 @@ def attach(context: AppContext, cluster: Cluster, prober: Prober) -> None:
 
     sharing.on_news = on_news
     give_up_at = time.monotonic() + MAX_CATCH_UP_SECONDS
-    context.readiness.append(why_unready)
-    context.stack.push_async_callback(flush)
-    context.spawn(listen)
-    context.spawn(publish)
+    context.lifecycle.add_readiness_check(why_unready)
+    context.lifecycle.at_stop(flush)
+    context.lifecycle.spawn(listen)
+    context.lifecycle.spawn(publish)
     help = "Other replicas whose requests this one has heard of in full."
     export_value(context.metrics, "extproc_peers_in_step", help, lambda: len(sharing.peers_in_step))
     export(

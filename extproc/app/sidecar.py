@@ -1,4 +1,4 @@
-"""Starts the sidecar, says when it is ready, and drains it."""
+"""Builds the sidecar, starts it, says when it is ready, and drains it."""
 
 import asyncio
 import gc
@@ -12,19 +12,29 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from extproc.app import accounting, console, discovery, routing, routing_metrics, self_metrics, storage
+from extproc.app.accounting import add_outcome_readers
+from extproc.app.batches import add_batches
+from extproc.app.cluster import build_cluster
+from extproc.app.console import add_console
 from extproc.app.context import AppContext
+from extproc.app.discovery import add_discovery
+from extproc.app.lifecycle import Lifecycle
+from extproc.app.limits import build_limiter
 from extproc.app.process import StopSignals
+from extproc.app.routing import build_routing
+from extproc.app.self_metrics import add_self_metrics
+from extproc.app.storage import build_database, build_ledger
 from extproc.config import LiveConfig
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.service import ProcessorServer
 from extproc.exchange.gateway import Gateway
+from extproc.exchange.outcomes import OutcomeBus
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
-from extproc.routing.admission import Admission
-from extproc.routing.router import Router
-from extproc.telemetry import LogWriter, export_value
+from extproc.telemetry import Faults, LogWriter
+from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import Labels
+from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.web.admin import admin_app
 from extproc.web.errors import refusals_as_json
 
@@ -34,53 +44,54 @@ log = structlog.get_logger()
 
 
 class Sidecar:
-    def __init__(self, config: LiveConfig, stack: AsyncExitStack) -> None:
-        fleet = Fleet()
-        catalog, router = Catalog(config, fleet), Router(config, fleet)
-        gateway = Gateway(config, fleet, catalog, router, Admission(config, router))
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        registry = prometheus_client.CollectorRegistry()
-        http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=["accept-encoding"],
-        )
-        stack.push_async_callback(http.close)
-        admin = admin_app(config, registry, self.why_unready)
-        api = web.Application(middlewares=[refusals_as_json])
-        self.context = AppContext(config, gateway, registry, Labels(config, catalog), http, admin, api, stack)
+    """The whole object graph. The constructor builds it and does no I/O; `start` sets it going."""
+
+    def __init__(self, config: LiveConfig, logs: LogWriter, stack: AsyncExitStack) -> None:
         self.grpc_address = self.api_address = self.admin_address = ""
-        self._processor = ProcessorServer(gateway)
         self._why_not_yet = "starting"
+        self.context = context = self._build_context(config, stack)
 
-    async def start(self, logs: LogWriter) -> None:
-        context, config = self.context, self.context.config.current
-        self_metrics.attach(context, logs)
-        if config.valkey:
-            await self._join_cluster(config.valkey)
-        discovery.attach(context)
-        await routing.attach(context)
-        routing_metrics.attach(context)
-        await storage.attach(context)
-        await accounting.attach(context)
-        console.attach(context)
-        context.spawn(context.config.follow_file)
-        context.admin.middlewares.append(self._flush_outcomes)
-        context.stack.callback(context.gateway.flush)
+        # Parts stop in the reverse of this order, so each comes after those that it uses.
+        database = build_database(context)
+        entry_builder = LedgerEntryBuilder(config, context.catalog, context.labels)
+        ledger = build_ledger(context, database, entry_builder)
+        limiter = build_limiter(context, ledger)
+        add_discovery(context)
+        router, admission = build_routing(context)
+        add_outcome_readers(context)
+        add_console(context, router, admission, ledger, entry_builder)
+        context.lifecycle.at_stop(self._flush_outcomes)
+        gateway = Gateway(
+            config,
+            context.fleet,
+            context.catalog,
+            router,
+            admission,
+            limiter,
+            context.outcomes,
+            context.faults,
+        )
+        add_batches(context, database, gateway, router, admission, entry_builder)
+        self._processor = ProcessorServer(gateway)
+        add_self_metrics(context, logs, gateway)
+        context.lifecycle.spawn(config.follow_file)
+        context.admin.middlewares.append(self._with_fresh_outcomes)
 
+    async def start(self) -> None:
+        context = self.context
+        config = context.config.current
+        await context.lifecycle.start()
         self.admin_address = await self._listen(context.admin, config.admin_listen)
         self.api_address = await self._listen(context.api, config.api_listen)
         self.grpc_address = await self._processor.start(config.grpc_listen, config.tls)
-        context.stack.push_async_callback(self._processor.stop)
+        context.lifecycle.at_stop(self._processor.stop)
 
     def why_unready(self) -> str:
-        return "draining" if self.context.draining.is_set() else self._why_not_yet
+        return "draining" if self.context.lifecycle.draining.is_set() else self._why_not_yet
 
     async def become_ready(self) -> None:
         """Once ready, ready until the drain: a new pod or a lost watch must not take the gateway down."""
-        while reason := next(filter(None, (check() for check in self.context.readiness)), ""):
+        while reason := self.context.lifecycle.why_unready():
             self._why_not_yet = reason
             await asyncio.sleep(POLL_SECONDS)
         await self._processor.set_ready(True)
@@ -92,35 +103,56 @@ class Sidecar:
         """Turns unready but serves on, new streams too, until none is open."""
         settings = self.context.config.current.drain
         give_up_at = time.monotonic() + settings.timeout_seconds
-        self.context.draining.set()
+        self.context.lifecycle.draining.set()
         await self._processor.set_ready(False)
         log.info("draining", open_streams=self._processor.open_streams)
         await asyncio.sleep(min(settings.delay_seconds, settings.timeout_seconds))
         while self._processor.open_streams and time.monotonic() < give_up_at:
             await asyncio.sleep(POLL_SECONDS)
 
-    @web.middleware
-    async def _flush_outcomes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self.context.gateway.flush()
-        return await handler(request)
-
-    async def _join_cluster(self, url: str) -> None:
-        from extproc.cluster.connection import Cluster  # one replica need not import a Valkey client
-
-        context = self.context
-        context.cluster = cluster = Cluster(url)
-        context.stack.push_async_callback(cluster.close)
-        await cluster.beat()
-        context.spawn(cluster.run)
-        export_value(context.metrics, "extproc_valkey_up", "1 while Valkey answers.", lambda: cluster.is_up)
-        export_value(
-            context.metrics, "extproc_replicas", "Replicas seen alive.", lambda: len(cluster.replicas)
+    def _build_context(self, config: LiveConfig, stack: AsyncExitStack) -> AppContext:
+        faults = Faults()
+        lifecycle = Lifecycle(stack, faults)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        metrics = prometheus_client.CollectorRegistry()
+        fleet = Fleet()
+        catalog = Catalog(config, fleet)
+        http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=["accept-encoding"],
         )
+        lifecycle.at_stop(http.close)
+        return AppContext(
+            config=config,
+            lifecycle=lifecycle,
+            faults=faults,
+            metrics=metrics,
+            labels=Labels(config, catalog),
+            fleet=fleet,
+            catalog=catalog,
+            tenants=TenantDirectory(config),
+            outcomes=OutcomeBus(faults),
+            http=http,
+            admin=admin_app(config, metrics, self.why_unready),
+            api=web.Application(middlewares=[refusals_as_json]),
+            cluster=build_cluster(config.current.valkey, lifecycle, metrics),
+        )
+
+    async def _flush_outcomes(self) -> None:
+        self.context.outcomes.flush()
+
+    @web.middleware
+    async def _with_fresh_outcomes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        await self._flush_outcomes()
+        return await handler(request)
 
     async def _listen(self, app: web.Application, address: str) -> str:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=10)
         await runner.setup()
-        self.context.stack.push_async_callback(runner.cleanup)
+        self.context.lifecycle.at_stop(runner.cleanup)
         host, port = split_address(address)
         try:
             # No host is every address of both families; asyncio would make `::` IPv6 alone.
@@ -133,8 +165,8 @@ class Sidecar:
 @asynccontextmanager
 async def running_sidecar(config: LiveConfig, logs: LogWriter) -> AsyncIterator[Sidecar]:
     async with AsyncExitStack() as stack:
-        sidecar = Sidecar(config, stack)
-        await sidecar.start(logs)
+        sidecar = Sidecar(config, logs, stack)
+        await sidecar.start()
         yield sidecar
 
 

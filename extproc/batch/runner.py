@@ -11,9 +11,10 @@ from contextlib import suppress
 
 from extproc.batch.job import Job
 from extproc.batch.sending import Sender
+from extproc.config import LiveConfig
 from extproc.domain.batches import BatchStore, FileStore
 from extproc.domain.storage import StoreUnavailable
-from extproc.exchange.gateway import Gateway
+from extproc.telemetry import Faults
 
 POLL_SECONDS = 1
 MAX_JOBS = 32
@@ -25,9 +26,15 @@ FINISH_SECONDS, SAVE_SECONDS = 2, 2
 
 
 class Runner:
-    def __init__(self, gateway: Gateway, files: FileStore, store: BatchStore, sender: Sender) -> None:
+    def __init__(
+        self, config: LiveConfig, faults: Faults, files: FileStore, store: BatchStore, sender: Sender
+    ) -> None:
         self.jobs: dict[Job, asyncio.Task[None]] = {}
-        self._gateway, self._files, self._store, self._sender = gateway, files, store, sender
+        self._config = config
+        self._faults = faults
+        self._files = files
+        self._store = store
+        self._sender = sender
         self._id = os.urandom(12).hex()
         self._news = asyncio.Event()
 
@@ -77,11 +84,11 @@ class Runner:
 
     async def _work(self, job: Job) -> None:
         try:
-            await job.run(self._gateway.config.current.requests.max_body_bytes)
+            await job.run(self._config.current.requests.max_body_bytes)
             with suppress(StoreUnavailable):
                 await self._store.release(self._id, job.batch.id)
         except Exception:  # the lease runs out, and the batch is tried again
-            self._gateway.report_fault("batch")
+            self._faults.report("batch")
         finally:
             del self.jobs[job]
             self.wake()

@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from extproc.config import LiveConfig
 from extproc.config.schema import MIB
 from extproc.domain.values import Pick, Request
-from extproc.exchange.gateway import Gateway
+from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint
+from extproc.routing.admission import Admission
+from extproc.routing.router import Router
 
 TICK_SECONDS = 0.05
 LIVE_FOR_SECONDS = 10
@@ -50,22 +53,25 @@ class _EndpointBudget:
 
 
 class BatchThrottle:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, router: Router, admission: Admission) -> None:
         self.lines = self._bytes = 0
-        self._gateway = gateway
+        self._config = config
+        self._catalog = catalog
+        self._router = router
+        self._admission = admission
         self._shares: dict[Endpoint, _EndpointBudget] = {}
         self._asked_at: dict[str, float] = {}  # by model; those that no pod lists share the empty name
         self._changed = asyncio.Event()
 
     def note_arrival(self, request: Request, _body: bytes | None) -> None:
         if not request.batch and request.served_model and request.operation != "other":
-            is_known = self._gateway.catalog.knows(request.served_model)
+            is_known = self._catalog.knows(request.served_model)
             self._asked_at[request.served_model if is_known else ""] = time.monotonic()
 
     async def room(self, serving: Callable[[], Sequence[Endpoint]]) -> list[str]:
         """Waits until some of the endpoints can take a line, and gives them; none only if there are none."""
         while endpoints := serving():
-            limit = self._gateway.config.current.batches.max_concurrent_lines
+            limit = self._config.current.batches.max_concurrent_lines
             if self.lines < limit and self._bytes < MAX_BYTES_IN_FLIGHT and (roomy := self._roomy(endpoints)):
                 return roomy
             self._changed.clear()
@@ -110,7 +116,7 @@ class BatchThrottle:
         return self._shares[endpoint]
 
     def _roomy(self, endpoints: Sequence[Endpoint]) -> list[str]:
-        now, statuses = time.monotonic(), {each: self._gateway.router.status(each) for each in endpoints}
+        now, statuses = time.monotonic(), {each: self._router.status(each) for each in endpoints}
         usable = [each for each in endpoints if statuses[each].health != "ejected"] or endpoints
         return [
             each.address
@@ -126,12 +132,12 @@ class BatchThrottle:
             return BLIND_LINES if is_blind else share.allowance
         if now < share.next_line_at:
             return 0
-        slots = min(share.slots, self._gateway.config.current.admission.max_requests_per_endpoint or math.inf)
+        slots = min(share.slots, self._config.current.admission.max_requests_per_endpoint or math.inf)
         return max(1, min(BLIND_LINES_BESIDE_LIVE if is_blind else LINES_BESIDE_LIVE, slots / 2))
 
     def _look_for_live(self, endpoint: Endpoint, share: _EndpointBudget, now: float) -> bool:
         """Says whether a live request is on the endpoint now. Other replicas' show only that way."""
-        status = self._gateway.router.status(endpoint)
+        status = self._router.status(endpoint)
         asked = (
             at for model, at in self._asked_at.items() if model in endpoint.models or not endpoint.models
         )
@@ -141,7 +147,7 @@ class BatchThrottle:
 
     def _adjust(self, endpoint: Endpoint, share: _EndpointBudget, now: float) -> None:
         has_live, load = self._look_for_live(endpoint, share, now), endpoint.fresh_load(now)
-        status, in_the_way = self._gateway.router.status(endpoint), 0
+        status, in_the_way = self._router.status(endpoint), 0
         if load and load.waiting is not None and load.read_at > share.read_at:
             if load.waiting and share.was_queueing:  # one reading may only have caught an arrival
                 share.slots = load.running or math.inf
@@ -152,7 +158,7 @@ class BatchThrottle:
                 share.allowance = max(FIRST_LINES, 2 * share.peak)
             share.read_at, share.was_queueing, share.peak = load.read_at, bool(load.waiting), 0
         if status.full and now - share.live_at < LIVE_FOR_SECONDS:
-            in_the_way = max(in_the_way, self._gateway.admission.queued)
+            in_the_way = max(in_the_way, self._admission.queued)
         for flight in [each for each in reversed(share.flights) if not each.preempted][:in_the_way]:
             flight.preempted = True
             flight.stop()

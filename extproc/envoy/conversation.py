@@ -37,7 +37,7 @@ async def converse(gateway: Gateway, context: Any) -> None:
                 await call.write(reply)
         await call.close(last_reply)
     except Exception:
-        gateway.report_fault("stream")
+        gateway.faults.report("stream")
         await call.close(None, StatusCode.INTERNAL)
     finally:
         stream.settle()  # Cancellation passes through: grpc.aio leaks memory if a handler swallows it.

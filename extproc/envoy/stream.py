@@ -115,7 +115,7 @@ class Stream:
         if isinstance(error, Answered):
             return [messages.immediate(200, exchange.reply_headers(), error.body, "answered")]
         if not isinstance(error, Refusal):
-            self._gateway.report_fault("stream")
+            self._gateway.faults.report("stream")
             if exchange.watch is not None or not exchange.steering:
                 return []  # a closed stream makes Envoy carry on without us
             error = _INTERNAL_ERROR

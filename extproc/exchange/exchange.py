@@ -66,7 +66,7 @@ class Exchange:
         self._announced = self._forwarded = False
         self._stores_response = self.api.operation == "responses"
         self._outcome: Outcome | None = None
-        gateway.open_exchanges += 1
+        gateway.outcomes.expect()
 
     @property
     def lease(self) -> Lease | None:
@@ -179,7 +179,7 @@ class Exchange:
         if self._first_token is None and watch.has_text:
             self._first_token = time.monotonic() - self._started
             if self.lease:
-                self._gateway.notify(self.lease.first_token)
+                self._gateway.faults.contain(self.lease.first_token)
         if self._stores_response and watch.reading.response_id and self.lease:
             self._stores_response = False
             home = ResponseOwner(self.request.tenant, self.lease.endpoint.key, self.lease.endpoint.pool)
@@ -210,14 +210,13 @@ class Exchange:
         """Safe to call again: only the first call counts."""
         if self._outcome is None:
             gateway = self._gateway
-            gateway.open_exchanges -= 1
             self._placement.leave_queue()
             self._announce(None)
             self._outcome = outcome = self._conclude()
             if self.watch and self.watch.problem:
-                gateway.parse_failures[self.watch.problem] += 1
+                gateway.faults.parse_failures[self.watch.problem] += 1
             self._placement.release(outcome)
-            gateway.publish(outcome)
+            gateway.outcomes.publish(outcome)
         return self._outcome
 
     def _parse(self, body: bytes | None, guarding: bool) -> bool:
@@ -231,7 +230,7 @@ class Exchange:
         except InvalidJson as error:
             if not self.api.takes_json or (self._may_be_opaque and not self._config.enforcing):
                 return False
-            self._gateway.parse_failures["request"] += 1
+            self._gateway.faults.parse_failures["request"] += 1
             if guarding:
                 raise Refusal(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
             return False
@@ -247,8 +246,7 @@ class Exchange:
     def _announce(self, body: bytes | None) -> None:
         if not self._announced:
             self._announced = True
-            for watcher in self._gateway.on_start:
-                self._gateway.notify(watcher, self.request, body if self._config.record_bodies else None)
+            self._gateway.outcomes.announce(self.request, body if self._config.record_bodies else None)
 
     def _refusal_body(self, refusal: Refusal) -> bytes:
         return error_body(refusal, self.api.dialect if self.request.method else None)

@@ -76,9 +76,9 @@ class Placement:
 
     def release(self, outcome: Outcome) -> None:
         if self.lease:
-            self._gateway.notify(self.lease.release, outcome)
+            self._gateway.faults.contain(self.lease.release, outcome)
         if self.reservation:
-            self._gateway.notify(self.reservation.settle, outcome)
+            self._gateway.faults.contain(self.reservation.settle, outcome)
 
     def _admit(
         self,

@@ -37,7 +37,7 @@ async def up(config: LiveConfig, logs: LogWriter, when_ready: WhenReady) -> None
         replicas = [Replica(config) for _ in range(config.current.replicas - 1)]
         for replica in replicas:
             stack.push_async_callback(replica.stop)
-            sidecar.context.spawn(replica.supervise)
+            sidecar.context.lifecycle.spawn(replica.supervise)
         _keep_in_step(envoy, sidecar, replicas, listen)
         process = envoy.start()
         stack.push_async_callback(process.stop, patience=2)
@@ -76,7 +76,7 @@ def _claim(address: str) -> str:
 
 
 def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], listen: str) -> None:
-    config, fleet = sidecar.context.config, sidecar.context.gateway.fleet
+    config, fleet = sidecar.context.config, sidecar.context.fleet
     everyone: list[Sidecar | Replica] = [sidecar, *replicas]
     grpc, api = [each.grpc_address for each in everyone], [each.api_address for each in everyone]
     tls = config.current.tls.self_signed or config.current.tls.cert_file is not None
@@ -97,10 +97,10 @@ def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], 
 
 async def _is_in_step(envoy: LocalEnvoy, sidecar: Sidecar) -> bool:
     """Envoy serves, and knows every endpoint that a synced discovery has found."""
-    if any(check() for check in sidecar.context.readiness) or not await envoy.is_serving():
+    if sidecar.context.lifecycle.why_unready() or not await envoy.is_serving():
         return False
     known = await envoy.admin("GET", "/clusters")
-    return all(f"::{endpoint.address}::" in known for endpoint in sidecar.context.gateway.fleet.endpoints)
+    return all(f"::{endpoint.address}::" in known for endpoint in sidecar.context.fleet.endpoints)
 
 
 async def _wait_for_requests(envoy: LocalEnvoy, seconds: float) -> None:

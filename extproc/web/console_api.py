@@ -9,11 +9,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
 from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger, UsageQuery, UsageRow
 from extproc.domain.values import Refusal
-from extproc.exchange.gateway import Gateway
-from extproc.fleet.endpoint import Endpoint
 from extproc.usage import recent
 from extproc.web.replies import json_page
 
@@ -53,20 +52,13 @@ def file_routes() -> list[web.RouteDef]:
 
 
 class ConsoleApi:
-    def __init__(self, gateway: Gateway, usage: recent.RecentUsage, ledger: Ledger | None) -> None:
-        self.ask_others: AskOthers | None = None
-        self._gateway, self._recent, self._ledger = gateway, usage, ledger
+    """Usage over time, for the console's charts."""
 
-    def fleet(self) -> dict[str, Any]:
-        gateway, config = self._gateway, self._gateway.config
-        return {
-            "pools": [pool.name for pool in config.current.pools],
-            "endpoints": [self._describe(endpoint) for endpoint in gateway.fleet.endpoints],
-            "open_requests": gateway.open_exchanges,
-            "queued_requests": gateway.admission.queued,
-            "config_ok": config.last_reload_ok,
-            "currency": config.current.currency,
-        }
+    def __init__(self, config: LiveConfig, usage: recent.RecentUsage, ledger: Ledger | None) -> None:
+        self.ask_others: AskOthers | None = None
+        self._config = config
+        self._recent = usage
+        self._ledger = ledger
 
     async def answer_replica(self, by: bytes) -> bytes:
         return msgspec.json.encode(self._recent.rows(by.decode()))
@@ -93,7 +85,7 @@ class ConsoleApi:
             shown = sorted((row for row in rows if start <= row.start < end), key=lambda row: row.start)
             return [{"start": row.start, "name": row.group[by], **row.counts._asdict()} for row in shown]
 
-        config = self._gateway.config.current
+        config = self._config.current
         page = {"start": start, "end": end, "bucket_seconds": step, "rows": await asyncio.to_thread(flatten)}
         return json_page(page | {"currency": config.currency, "priced": bool(config.prices)})
 
@@ -102,21 +94,3 @@ class ConsoleApi:
         for answer in filter(None, others.values()):
             rows += msgspec.json.decode(answer, type=list[UsageRow])
         return rows
-
-    def _describe(self, endpoint: Endpoint) -> dict[str, Any]:
-        router = self._gateway.router
-        status, load = router.status(endpoint), endpoint.fresh_load(router.clock())
-        return {
-            "pool": endpoint.pool,
-            "name": endpoint.name,
-            "address": endpoint.address,
-            "models": list(endpoint.models),
-            "simulated": any(card.get("owned_by") == "simulated" for card in endpoint.models.values()),
-            "health": status.health,
-            "cordoned": endpoint.cordoned,
-            "full": status.full,
-            "requests": status.requests,
-            "reports_load": load is not None,
-            "waiting": load and load.waiting,
-            "cache_use": load and load.cache_use,
-        }

@@ -7,9 +7,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
 from extproc.domain.values import Refusal
-from extproc.exchange.gateway import Gateway
+from extproc.fleet.catalog import Catalog
 from extproc.usage.recorder import Entry, Query, Recorder, served_names
 from extproc.usage.records import BODY_FIELDS, Record, to_record
 from extproc.web.replies import json_page
@@ -35,9 +36,12 @@ class Answer(Struct):
 
 
 class RecorderApi:
-    def __init__(self, gateway: Gateway, recorder: Recorder, replica: str) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, recorder: Recorder, replica: str) -> None:
         self.ask_others: AskOthers | None = None
-        self._gateway, self._recorder, self._replica = gateway, recorder, replica
+        self._config = config
+        self._catalog = catalog
+        self._recorder = recorder
+        self._replica = replica
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/requests", self._get), web.delete("/requests", self._delete)]
@@ -96,11 +100,11 @@ class RecorderApi:
         return Answer(await asyncio.to_thread(show, self._recorder.find(search, self._limit(search))))
 
     def _limit(self, search: Search) -> int:
-        per_model = self._gateway.config.current.recorder.per_model
+        per_model = self._config.current.recorder.per_model
         return search.limit or (per_model if search.is_model_only else DEFAULT_LIMIT)
 
     def _describe(self, model: str) -> dict[str, Any]:
-        config, catalog = self._gateway.config.current, self._gateway.catalog
+        config, catalog = self._config.current, self._catalog
         served = served_names(config, model)
         servers = [
             {
