@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from extproc.config.schema import Config
+from extproc.config.schema import PROVIDER_URL, Config
 
 Schema = dict[str, Any]
 
@@ -22,6 +22,7 @@ FLAG: Schema = {"type": "boolean"}
 POSITIVE: Schema = {"type": "integer", "minimum": 1}
 PORT: Schema = POSITIVE | {"maximum": 65535}
 OBJECT: Schema = {"type": "object"}
+NOT_EMPTY: Schema = {"minItems": 1}
 LABELS: Schema = {"type": "object", "additionalProperties": TEXT}
 MONEY: Schema = {
     "type": ["number", "string"],
@@ -146,6 +147,14 @@ def values_schema() -> Schema:
         "namespace": DNS_LABEL,
         "hostnames": HOSTNAMES,
         "service": section("name", name=DNS_LABEL, port=PORT),
+        "apiKey": secret(NAME),
+    }
+    types["Pool"]["dependencies"] = {"wake": {"required": ["models"], "properties": {"models": NOT_EMPTY}}}
+    del types["Provider"]["properties"]["caFile"]  # Envoy's pods do not have our files
+    types["Provider"]["properties"] |= {
+        "url": matching(PROVIDER_URL),
+        "apiKey": secret(NAME),
+        "caConfigMap": NAME,
     }
     types["Alias"]["properties"]["targets"]["contains"] = {"properties": {"weight": POSITIVE}}
     types["Limit"]["allOf"] = [

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from msgspec.structs import replace
 
 from extproc.cli.common import AdminToken, option, plain_errors
 from extproc.config import Config, LiveConfig, load_config
@@ -33,7 +32,7 @@ UpstreamKey = Annotated[str | None, option("upstream-api-key", "The key that the
 RecordBodies = Annotated[bool | None, option("record-bodies", "Keep recent prompts and replies in memory.")]
 MeterOnly = Annotated[bool | None, option("meter-only", "Count, but never steer or refuse.")]
 DebugHeaders = Annotated[bool | None, option("debug-headers", "Tell clients which endpoint answered.")]
-Replicas = Annotated[int | None, option("replicas", "How many sidecars to run.", "N")]
+Replicas = Annotated[int | None, option("replicas", "How many sidecars there are. `up` starts them.", "N")]
 
 _ANY_PORT = "127.0.0.1:0"
 _UNDER_UP = {"grpcListen": _ANY_PORT, "apiListen": _ANY_PORT, "debugHeaders": True}
@@ -50,6 +49,7 @@ def serve(
     data_dir: DataDir = None,
     database: Database = None,
     valkey: Valkey = None,
+    replicas: Replicas = None,
     upstream_api_key: UpstreamKey = None,
     record_bodies: RecordBodies = None,
     meter_only: MeterOnly = None,
@@ -89,10 +89,11 @@ def up(
         return False
 
     with plain_errors(), tempfile.TemporaryDirectory(prefix="extproc-data-") as scratch:
-        live = _live_config(config, _overrides(context) | _UNDER_UP)
-        if not (live.current.data_dir or live.current.database):
-            live.overrides["dataDir"] = scratch
-            live.replace(replace(live.current, data_dir=scratch))
+        overrides = _overrides(context) | _UNDER_UP
+        given = load_config(config, overrides)
+        if not (given.data_dir or given.database):
+            overrides["dataDir"] = scratch
+        live = _live_config(config, overrides)
         process.run(run_up(live, configure_logs(live.current.log.level), announce))
 
 
@@ -118,6 +119,8 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
         config = load_config(file)
     for title, entries in (("pools", config.pools), ("aliases", config.models), ("tenants", config.tenants)):
         typer.echo(f"{title}: {', '.join(entry.name for entry in entries) or 'none'}")
+    if config.providers:
+        typer.echo(f"providers: {', '.join(config.providers_by_name)}")
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
     _warn_of_unreachable_tenants(config)
 

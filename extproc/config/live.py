@@ -7,21 +7,17 @@ from typing import Any
 
 import structlog
 
-from extproc.config.loading import ConfigError, parse_config, read_file
+from extproc.config.loading import ConfigError, check_environment, parse_config, read_file
+from extproc.config.restart import awaiting_restart
 from extproc.config.schema import Config
 
 POLL_SECONDS = 0.5
-# Read once, at start-up.
-RESTART_KEYS = (
-    *("listen", "grpc_listen", "api_listen", "admin_listen", "data_dir", "database", "valkey", "replicas"),
-    *("tls", "tracing", "kubernetes"),
-)
 
 log = structlog.get_logger()
 
 
 class LiveConfig:
-    """Read `current` at each use: a reload replaces it whole."""
+    """Holds the config in force and reloads it. Read `current` at each use: a reload replaces it whole."""
 
     def __init__(
         self, config: Config, path: Path | None = None, overrides: Mapping[str, Any] | None = None
@@ -30,6 +26,7 @@ class LiveConfig:
         self.path = path
         self.overrides = dict(overrides or {})
         self.last_reload_ok = True
+        self._started_with = config
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
@@ -63,6 +60,7 @@ class LiveConfig:
             if isinstance(text_or_error, str):
                 raise ConfigError(text_or_error)
             config = await asyncio.to_thread(parse_config, text_or_error, self.overrides, str(self.path))
+            await asyncio.to_thread(check_environment, config)
             if not text_or_error.strip() and config != self.current:
                 raise ConfigError(f"{self.path}: the file is empty; write {{}} to clear every setting")
         except ConfigError as error:
@@ -72,7 +70,7 @@ class LiveConfig:
         self.last_reload_ok = True
         if config == self.current:
             return
-        if waiting := [key for key in RESTART_KEYS if getattr(config, key) != getattr(self.current, key)]:
+        if waiting := awaiting_restart(self._started_with, config):
             log.warning("some changed settings take effect only after a restart", settings=waiting)
         if self.current.identifies_tenants and not config.identifies_tenants:
             log.warning("the last key or the tenant header is gone: everyone is now the tenant `default`")

@@ -1,6 +1,7 @@
 """Turns a YAML file into a Config, or into an error that names the key and its line."""
 
 import re
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 class ConfigError(Exception):
-    pass
+    """A setting is wrong. The message says which, and never holds a secret."""
 
 
 def read_file(path: Path) -> bytes:
@@ -35,7 +36,28 @@ def read_file(path: Path) -> bytes:
 
 
 def load_config(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Config:
-    return parse_config(read_file(path) if path else b"", overrides, str(path or "settings"))
+    """The config for this process to run on: the file's, with its variables and files found."""
+    config = parse_config(read_file(path) if path else b"", overrides, str(path or "settings"))
+    check_environment(config)
+    return config
+
+
+def check_environment(config: Config) -> None:
+    """Checks the variables and files that the config names. Not in parsing, which doctor does from afar."""
+    for kind, upstreams in (("pool", config.pools), ("provider", config.providers)):
+        for upstream in upstreams:
+            if upstream.api_key_env and not re.fullmatch(r"[ -~]+", upstream.api_key or ""):
+                state = "holds more than printable ASCII" if upstream.api_key else "is unset or empty"
+                raise ConfigError(
+                    f"the {kind} `{upstream.name}` takes its key from {upstream.api_key_env}, which {state}"
+                )
+    for provider in config.providers:
+        if provider.ca_file:
+            try:
+                ssl.create_default_context(cafile=provider.ca_file)
+            except OSError as error:
+                cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+                raise ConfigError(f"the `caFile` of the provider `{provider.name}`: {cause}") from None
 
 
 def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source: str = "config") -> Config:

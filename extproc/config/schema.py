@@ -1,11 +1,13 @@
 """Every setting, with its default. Keys are camelCase in the file. docs/configuration.md explains each."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Literal
+from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Meta, Struct
 
@@ -13,6 +15,8 @@ from extproc.domain.address import split_address
 
 MIB = 1024 * 1024
 DEFAULT_NAME = "default"
+# A name, not an address: Envoy Gateway checks a certificate only against a name.
+PROVIDER_URL = r"https://([a-z0-9-]{1,63}\.)*[a-z][a-z0-9-]{0,62}(:[0-9]{1,5})?(/[A-Za-z0-9._~%:@/-]*)?"
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -23,10 +27,16 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
 TenantName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,128}\Z")]
 Period = Literal["minute", "hour", "day", "month"]
+# Capitals only, so that a key pasted in place of its variable's name is refused, and never printed.
+VariableName = Annotated[str, Meta(pattern=r"^[A-Z_][A-Z0-9_]{0,127}\Z")]
+ProviderApi = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]
+
+# Marks a setting that is read once, at start-up. See `restart.py`.
+NEEDS_RESTART = Meta(extra={"needs_restart": True})
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, rename="camel", dict=True):
-    pass
+    """A mapping of the file. `dict=True` makes room for cached properties."""
 
 
 def _require_unique(what: str, values: Iterable[str]) -> None:
@@ -45,33 +55,109 @@ def _require_amounts(*amounts: Decimal | None) -> None:
         raise ValueError("an amount of money must be between 0 and 1000000")
 
 
-class Pool(Section, frozen=True):
+class Upstream(Section, frozen=True, kw_only=True):
+    """What pools and providers share: a name, and a key that stays in the environment, out of any repr."""
+
     name: PoolName
+    api_key_env: VariableName | None = None
+
+    @cached_property
+    def api_key(self) -> str | None:
+        """The variable's value, without the newline that often ends a Secret."""
+        return os.environ.get(self.api_key_env, "").strip() if self.api_key_env else None
+
+
+class Wake(Section, frozen=True):
+    max_wait_seconds: Annotated[float, Meta(gt=0, le=3000)] = 300
+
+
+class Pool(Upstream, frozen=True, kw_only=True):
     selector: Annotated[str, Meta(min_length=1)] | None = None
     inference_pool: Name | None = None
     endpoints: tuple[str, ...] | None = None
     namespace: Name | None = None
     ports: Annotated[tuple[Port, ...], Meta(min_length=1)] = (8000,)
     models: tuple[Name, ...] = ()
+    wake: Wake | None = None
 
     def __post_init__(self) -> None:
         _require_one_of(selector=self.selector, inferencePool=self.inference_pool, endpoints=self.endpoints)
         for endpoint in self.endpoints or ():
             split_address(endpoint)
+        if self.wake and not self.models:
+            raise ValueError("`wake` needs `models`, since a pool with no pod cannot say what it serves")
 
 
-class Target(Section, frozen=True):
+class Provider(Upstream, frozen=True, kw_only=True):
+    """A hosted service, reached over HTTPS."""
+
+    url: str
+    apis: Annotated[tuple[ProviderApi, ...], Meta(min_length=1)]
+    api_key_header: Literal["authorization", "x-api-key", "api-key"] | None = None
+    ca_file: Name | None = None
+
+    def __post_init__(self) -> None:
+        # The message leaves the value out: it may hold a password.
+        if not re.fullmatch(PROVIDER_URL, self.url) or not self.port:
+            raise ValueError("`url` must be https://NAME[:PORT][/PATH], with a DNS name in lower case")
+
+    @cached_property
+    def _url(self) -> SplitResult:
+        return urlsplit(self.url)
+
+    @property
+    def host(self) -> str:
+        return self._url.hostname or ""
+
+    @property
+    def port(self) -> int:
+        return 443 if self._url.port is None else self._url.port
+
+    @property
+    def path_prefix(self) -> str:
+        """What stands in place of `/v1` in a request's path. It has no final slash, and may be empty."""
+        return self._url.path.rstrip("/")
+
+    def credentials(self, api: ProviderApi) -> dict[str, str]:
+        """The header that carries the key. Unless it is set, each API gets the one that its own SDK sends."""
+        if not self.api_key:
+            return {}
+        header = self.api_key_header or ("x-api-key" if api == "messages" else "authorization")
+        return {header: f"Bearer {self.api_key}" if header == "authorization" else self.api_key}
+
+
+class Fallback(Section, frozen=True):
+    """A model that an alias may lead to: one that the pools serve, or a provider's."""
+
     model: Name
+    provider: PoolName | None = None
+
+    @property
+    def full_name(self) -> str:
+        """The name in prices, limits and records: a provider's model is PROVIDER/MODEL."""
+        return f"{self.provider}/{self.model}" if self.provider else self.model
+
+
+class Target(Fallback, frozen=True):
     weight: Count = 1
 
 
 class Alias(Section, frozen=True):
     name: Name
     targets: tuple[Target, ...]
+    fallbacks: tuple[Fallback, ...] = ()
+    fallback_after_seconds: Annotated[float, Meta(ge=0, le=3000)] | None = None
 
     def __post_init__(self) -> None:
         if not any(target.weight for target in self.targets):
             raise ValueError("an alias needs a target with a weight above 0")
+        if self.fallback_after_seconds is not None and not self.fallbacks:
+            raise ValueError("`fallbackAfterSeconds` needs `fallbacks`")
+
+    @property
+    def providers(self) -> tuple[str, ...]:
+        """The names of the providers among its targets and fallbacks."""
+        return tuple(each.provider for each in (*self.targets, *self.fallbacks) if each.provider)
 
 
 class Price(Section, frozen=True):
@@ -118,6 +204,7 @@ class TenantRules(Section, frozen=True, kw_only=True):
     limits: tuple[Limit, ...] = ()
     models: tuple[Name, ...] | None = None
     suspended: bool = False
+    providers: tuple[PoolName, ...] = ()
 
 
 class Tenant(TenantRules, frozen=True):
@@ -138,6 +225,7 @@ class Requests(Section, frozen=True):
     max_body_bytes: Annotated[int, Meta(ge=1024, le=1024 * MIB)] = 32 * MIB
     max_buffered_bytes: Positive = 128 * MIB
     deadline_seconds: Seconds | None = None
+    first_token_seconds: Seconds | None = None
     continuous_usage: bool = False
     default_max_tokens: Positive = 1024
 
@@ -145,6 +233,7 @@ class Requests(Section, frozen=True):
 class Routing(Section, frozen=True):
     policy: Literal["cache-aware", "least-requests", "round-robin"] = "cache-aware"
     fallbacks: Annotated[int, Meta(ge=0, le=10)] = 2
+    retry_on: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = (429, 503)
 
 
 class Admission(Section, frozen=True):
@@ -160,7 +249,7 @@ class Metrics(Section, frozen=True):
 
 
 class Log(Section, frozen=True):
-    level: Literal["debug", "info", "warning", "error"] = "info"
+    level: Annotated[Literal["debug", "info", "warning", "error"], NEEDS_RESTART] = "info"
     requests: bool = True
     text: bool = False
 
@@ -173,12 +262,12 @@ class Recorder(Section, frozen=True):
 
 
 class Ledger(Section, frozen=True):
-    enabled: bool = True
+    enabled: Annotated[bool, NEEDS_RESTART] = True
     retention_days: Positive = 400
 
 
 class Batches(Section, frozen=True):
-    enabled: bool = True
+    enabled: Annotated[bool, NEEDS_RESTART] = True
     quota_bytes: Positive = 10 * 1024 * MIB
     max_concurrent_lines: Positive = 1024
     store_responses: bool = False
@@ -211,7 +300,10 @@ class Drain(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
+    """The whole file, with the look-ups that follow from it. A reload makes a new one."""
+
     pools: tuple[Pool, ...] = ()
+    providers: tuple[Provider, ...] = ()
     models: tuple[Alias, ...] = ()
     tenants: tuple[Tenant, ...] = ()
     tenant_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")] | None = None
@@ -232,23 +324,24 @@ class Config(Section, frozen=True):
     recorder: Recorder = Recorder()
     ledger: Ledger = Ledger()
     batches: Batches = Batches()
-    tracing: Tracing = Tracing()
-    tls: Tls = Tls()
-    kubernetes: Kubernetes = Kubernetes()
+    tracing: Annotated[Tracing, NEEDS_RESTART] = Tracing()
+    tls: Annotated[Tls, NEEDS_RESTART] = Tls()
+    kubernetes: Annotated[Kubernetes, NEEDS_RESTART] = Kubernetes()
     drain: Drain = Drain()
 
-    listen: str = "127.0.0.1:8080"
-    grpc_listen: str = "127.0.0.1:9002"
-    api_listen: str = "127.0.0.1:8081"
-    admin_listen: str = "127.0.0.1:9090"
+    listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:8080"
+    grpc_listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:9002"
+    api_listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:8081"
+    admin_listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:9090"
     admin_token: str | None = None
-    data_dir: str | None = None
-    database: str | None = None
-    valkey: str | None = None
-    replicas: Annotated[int, Meta(ge=1, le=64)] = 1
+    data_dir: Annotated[str | None, NEEDS_RESTART] = None
+    database: Annotated[str | None, NEEDS_RESTART] = None
+    valkey: Annotated[str | None, NEEDS_RESTART] = None
+    replicas: Annotated[int, Meta(ge=1, le=64), NEEDS_RESTART] = 1
 
     def __post_init__(self) -> None:
         _require_unique("pool", (pool.name for pool in self.pools))
+        _require_unique("provider", (provider.name for provider in self.providers))
         _require_unique("alias", (alias.name for alias in self.models))
         _require_unique("tenant", (tenant.name for tenant in self.tenants))
         _require_unique("priced model", (price.model for price in self.prices))
@@ -257,6 +350,29 @@ class Config(Section, frozen=True):
             raise ValueError("tenants come from `keys` or from `tenantHeader`, not both")
         for address in (self.listen, self.grpc_listen, self.api_listen, self.admin_listen):
             split_address(address)
+        self._require_known_providers()
+
+    def _require_known_providers(self) -> None:
+        named = {f"the alias `{alias.name}`": alias.providers for alias in self.models}
+        named |= {f"the tenant `{tenant.name}`": tenant.providers for tenant in self.tenants}
+        named["`tenantDefaults`"] = self.tenant_defaults.providers
+        for holder, names in named.items():
+            for name in names:
+                if name not in self.providers_by_name:
+                    raise ValueError(f"{holder} names the provider `{name}`, which is not under `providers`")
+
+    @cached_property
+    def pools_by_name(self) -> dict[str, Pool]:
+        return {pool.name: pool for pool in self.pools}
+
+    @cached_property
+    def providers_by_name(self) -> dict[str, Provider]:
+        return {provider.name: provider for provider in self.providers}
+
+    def api_key_for(self, pool_name: str) -> str | None:
+        """The key that a pool's pods want: its own, or else `upstreamApiKey`."""
+        pool = self.pools_by_name.get(pool_name)
+        return (pool.api_key if pool else None) or self.upstream_api_key
 
     @cached_property
     def keys(self) -> dict[str, tuple[Tenant, str]]:
@@ -278,7 +394,7 @@ class Config(Section, frozen=True):
     @cached_property
     def model_names(self) -> frozenset[str]:
         """Every model or alias that the file names."""
-        targets = (target.model for alias in self.models for target in alias.targets)
+        targets = (each.full_name for alias in self.models for each in (*alias.targets, *alias.fallbacks))
         pooled = (model for pool in self.pools for model in pool.models)
         return frozenset((*self.aliases, *self.prices_by_model, *targets, *pooled))
 

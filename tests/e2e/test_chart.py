@@ -1,5 +1,6 @@
 """What the chart renders, from the real Helm, with no cluster."""
 
+import base64
 import json
 import re
 import runpy
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from extproc.config import parse_config
-from extproc.config.live import RESTART_KEYS
+from extproc.config.restart import RESTART_SETTINGS
 from extproc.config.schema import Config
 from extproc.local import bootstrap
 from testkit.kubernetes import CHART, CommandFailed, documents, render
@@ -18,6 +19,7 @@ from testkit.programs import ROOT
 
 LLAMA = {"name": "llama", "selector": "app=llama"}
 QWEN = {"name": "qwen", "selector": "app=qwen"}
+OPENAI = {"name": "openai", "url": "https://api.openai.example/v1", "apis": ["chat"]}
 KEY = "sha256:" + "ab" * 32
 VOLUME = {"persistence": {"enabled": True}}
 LIMIT = {"tokens": 2_000_000, "per": "day"}
@@ -156,14 +158,16 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         "pools": [LLAMA | {"models": ["3.10", "no"], "namespace": "models"}],
         "models": [{"name": "{{ .Values }}", "targets": [{"model": "a: b", "weight": 1_000_000}]}],
         "tenants": [{"name": "äcme #1", "limits": [LIMIT, {"spend": 0.1, "per": "month"}]}],
+        "providers": [OPENAI],
         "tenantHeader": "x-team",
         "prices": [{"model": "m", "input": 0.15, "cachedInput": "0.075"}],
     }
     expected = parse_config(yaml.safe_dump(rich).encode())
-    chart_sets = ("listen", "grpcListen", "apiListen", "adminListen", "dataDir", "replicas")
+    chart_sets = ("listen", "grpcListen", "apiListen", "adminListen", "dataDir")
     secrets = ("adminToken", "upstreamApiKey", "database", "valkey")
     every = json.loads(msgspec.json.encode(expected))
     every["pools"] = rich["pools"]
+    every["providers"] = rich["providers"]
     chart = Chart(**{key: value for key, value in every.items() if key not in chart_sets + secrets}, **VOLUME)
     assert chart.config == expected
     assert yaml.safe_load(chart.one("ConfigMap")["data"]["config.yaml"]).keys() == every.keys() - {
@@ -197,6 +201,11 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         ({"mode": "meter", "pools": [LLAMA, QWEN]}, "pool `qwen` to the first pool"),
         ({"tenantHeader": "x-org", "securityPolicy": JWT}, "never sets the tenantHeader"),
         ({"tls": {"selfSigned": True}}, "cannot verify"),
+        ({"pools": [LLAMA | {"wake": {}}]}, "/pools/0"),
+        ({"pools": [LLAMA | {"apiKeyEnv": "LLAMA_KEY"}]}, "LLAMA_KEY, which is not in extraEnv"),
+        ({"providers": [OPENAI | {"url": "http://a.example"}]}, "/providers/0/url"),
+        ({"providers": [OPENAI], "mode": "picker"}, "need httpRoute.enabled"),
+        ({"tenantDefaults": {"providers": ["openai"]}}, "`openai` is named, but"),
     ],
 )
 def test_bad_values_are_refused_with_the_cause(values, cause):
@@ -231,13 +240,33 @@ def test_pods_restart_for_the_settings_that_are_read_only_at_start_up():
         "kubernetes": {"strictCertificates": False},
         "database": "postgresql://db/a",
         "valkey": "redis://valkey",
+        "log.level": {"level": "debug"},
+        "ledger.enabled": {"enabled": False},
+        "batches.enabled": {"enabled": False},
     }
-    assert {key for key in RESTART_KEYS if "listen" not in key} == {*changes, "data_dir", "replicas"}
-    pods = [Chart(**{key: value}).pod for key, value in changes.items()]
-    assert (
-        len({pod["metadata"]["annotations"]["checksum/startup-settings"] for pod in [Chart().pod, *pods]})
-        == 6
-    )
+    not_values = {"listen", "grpcListen", "apiListen", "adminListen", "dataDir"}
+    assert RESTART_SETTINGS.keys() - not_values == {*changes, "replicas"}
+    before = Chart().pod
+    assert [key for key, value in changes.items() if Chart(**{key.split(".")[0]: value}).pod == before] == []
+    assert Chart(log={"text": True}, ledger={"retentionDays": 7}).pod == before
+
+
+def test_the_sidecars_know_how_many_they_are_and_scaling_restarts_none():
+    two, three = Chart(replicas=2), Chart(replicas=3)
+    assert (two.config.replicas, three.config.replicas) == (2, 3)
+    assert two.pod == three.pod
+    assert Chart(autoscaling={"enabled": True, "minReplicas": 4}).config.replicas == 4
+
+
+def test_the_keys_of_pools_and_providers_reach_the_sidecar_as_variables():
+    pools = [LLAMA | {"name": "a-b", "apiKey": "hunter2"}, QWEN | {"name": "a.b", "apiKey": "other"}]
+    chart = Chart(pools=pools, providers=[OPENAI | {"apiKey": {"secretName": "mine", "key": "key"}}])
+    variables = chart.pod["spec"]["containers"][0]["env"]
+    sources = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in variables}
+    stored = [chart.one("Secret")["data"][sources[pool.api_key_env]["key"]] for pool in chart.config.pools]
+    assert [base64.b64decode(each) for each in stored] == [b"hunter2", b"other"]
+    assert sources[chart.config.providers[0].api_key_env] == {"name": "mine", "key": "key"}
+    assert "hunter2" not in json.dumps(chart.objects)
 
 
 def test_the_grace_period_outlasts_the_drain():

@@ -11,6 +11,7 @@ import yaml
 
 from extproc.cli import app
 from extproc.config import Config, parse_config
+from extproc.config.restart import RESTART_SETTINGS
 from extproc.config.schema import MIB
 from testkit.programs import ROOT
 
@@ -24,7 +25,9 @@ def table(page):
 
 def settings(shape, path=""):
     """Each key's path and default."""
-    if isinstance(shape, msgspec.inspect.UnionType):
+    if isinstance(shape, msgspec.inspect.Metadata):
+        yield from settings(shape.type, path)
+    elif isinstance(shape, msgspec.inspect.UnionType):
         for option in shape.types:
             yield from settings(option, path)
     elif isinstance(shape, msgspec.inspect.VarTupleType):
@@ -53,6 +56,13 @@ def test_every_setting_is_documented_with_its_default():
     assert documented == {
         name: spell(default) for name, default in settings(msgspec.inspect.type_info(Config))
     }
+
+
+def test_the_settings_that_need_a_restart_are_documented():
+    sentence = re.search(
+        r"needs a restart:(.*?)\.\n", (ROOT / "docs/configuration.md").read_text(), re.DOTALL
+    )
+    assert set(re.findall(r"`(.*?)`", sentence[1])) == RESTART_SETTINGS.keys()
 
 
 def test_every_flag_of_serve_and_up_is_documented():

@@ -17,11 +17,15 @@ gateway:
 mode: steer
 
 # The sidecar's settings. Every key of docs/configuration.md goes here at the top level, except the
-# listen addresses and `dataDir`. A pool takes two more keys:
+# listen addresses and `dataDir`. A pool takes more keys:
 #   hostnames: [llama.example.com]     routes of its own, which reach it even while the sidecar is down
 #   service: {name: vllm, port: 8000}  your own Service over its pods, in place of the chart's
+#   apiKey: KEY                        its pods' key, as the secrets below
 pools: []
 #  - {name: llama, selector: app=vllm-llama, ports: [8000]}
+# A provider takes `apiKey` too, and in place of `caFile`, `caConfigMap`: a ConfigMap with the key ca.crt.
+providers: []
+#  - {name: openai, url: "https://api.openai.com/v1", apis: [chat], apiKey: {secretName: openai, key: key}}
 models: []
 tenants: []
 requests:

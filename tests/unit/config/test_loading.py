@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from extproc.config import ConfigError, parse_config
+from extproc.config import ConfigError, load_config, parse_config
 
 FILE = """\
 pools:
@@ -50,6 +50,7 @@ def test_anchors_and_merges_work():
     assert [(tenant.name, tenant.priority) for tenant in config.tenants] == [("a", 3), ("b", 3)]
 
 
+PROVIDER = "providers: [{name: p, url: 'https://api.example.com/v1/', apis: [chat], apiKeyEnv: P_KEY}]\n"
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12))
 
 
@@ -67,6 +68,16 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         ("pools: [{name: a, endpoints: ['https://vllm:1']}]", "only plain http"),
         ("pools: [{name: a, endpoints: []}, {name: a, endpoints: []}]", "pool `a` appears 2 times"),
         ("prices: [{model: m, input: -1}]", "between 0 and"),
+        (PROVIDER.replace("https", "http"), r"providers\[0\]: `url` must be https"),
+        (PROVIDER.replace("api.example.com", "10.0.0.1"), "with a DNS name"),
+        (PROVIDER.replace("api.", "me:secret@api."), "`url` must be https"),
+        (PROVIDER.replace(".com", ".com:70000"), "Port out of range"),
+        (PROVIDER.replace("chat", "images"), r"providers\[0\].apis\[0\]"),
+        (PROVIDER + "tenantDefaults: {providers: [q]}", "names the provider `q`"),
+        ("models: [{name: a, targets: [{model: m}], fallbacks: [{provider: p, model: m}]}]", "provider `p`"),
+        ("models: [{name: a, targets: [{model: m}], fallbackAfterSeconds: 0}]", "needs `fallbacks`"),
+        ("pools: [{name: a, endpoints: [], wake: {}}]", "`wake` needs `models`"),
+        ("routing: {retryOn: [200]}", r"routing.retryOn\[0\]"),
         ("- a list", "one mapping"),
         ("a:\n" + "- " * 100_000, "nest"),
         (LAUGHS, "more than 500000 values"),
@@ -82,3 +93,49 @@ def test_a_key_pasted_in_place_of_its_hash_is_not_echoed():
     with pytest.raises(ConfigError, match="sha256") as raised:
         parse_config(b"tenants: [{name: a, keys: [sk-secret]}]")
     assert "sk-secret" not in str(raised.value)
+
+
+def test_a_key_pasted_in_place_of_its_variable_is_not_echoed():
+    with pytest.raises(ConfigError, match="apiKeyEnv") as raised:
+        parse_config(PROVIDER.replace("P_KEY", "gsk_secret").encode())
+    assert "gsk_secret" not in str(raised.value)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "config.yaml").write_text(text)
+        return load_config(tmp_path / "config.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize(("value", "state"), [(" ", "is unset or empty"), ("a\nb", "holds more than")])
+def test_a_key_that_cannot_be_sent_is_an_error_that_names_its_variable(load, monkeypatch, value, state):
+    monkeypatch.setenv("P_KEY", value)
+    with pytest.raises(ConfigError, match=f"the provider `p` takes its key from P_KEY, which {state}"):
+        load(PROVIDER)
+
+
+def test_a_providers_key_goes_in_the_header_of_each_api_and_in_no_repr(load, monkeypatch):
+    monkeypatch.setenv("P_KEY", "hunter2\n")
+    config = load(PROVIDER)
+    (provider,) = config.providers
+    assert (provider.host, provider.port, provider.path_prefix) == ("api.example.com", 443, "/v1")
+    assert provider.credentials("chat") == {"authorization": "Bearer hunter2"}
+    assert provider.credentials("messages") == {"x-api-key": "hunter2"}
+    assert "hunter2" not in repr(config)
+    (azure,) = load(PROVIDER.replace("apis", "apiKeyHeader: api-key, apis")).providers
+    assert azure.credentials("chat") == {"api-key": "hunter2"}
+
+
+def test_a_pools_own_key_beats_the_common_one(load, monkeypatch):
+    monkeypatch.setenv("A_KEY", "own")
+    config = load("upstreamApiKey: common\npools: [{name: a, endpoints: [], apiKeyEnv: A_KEY}]")
+    assert [config.api_key_for(name) for name in "ab"] == ["own", "common"]
+
+
+@pytest.mark.parametrize(("file", "cause"), [(__file__, "no PEM certificate"), ("/absent", "No such file")])
+def test_an_authority_that_cannot_be_read_is_an_error(load, file, cause):
+    with pytest.raises(ConfigError, match=f"`caFile` of the provider `p`: .*{cause}"):
+        load(PROVIDER.replace("apiKeyEnv: P_KEY", f"caFile: '{file}'"))

@@ -1,6 +1,21 @@
 {{/* Each secret by its key in the chart's Secret: a string, a reference or null. */}}
 {{- define "extproc.secrets" -}}
-{{- dict "adminToken" .Values.adminToken "upstreamApiKey" .Values.upstreamApiKey "database" .Values.database "valkey" .Values.valkey "valkeyPassword" .Values.bundledValkey.password | toJson -}}
+{{- $secrets := dict "adminToken" .Values.adminToken "upstreamApiKey" .Values.upstreamApiKey "database" .Values.database "valkey" .Values.valkey "valkeyPassword" .Values.bundledValkey.password -}}
+{{- merge $secrets (include "extproc.upstreamKeys" . | fromJson) | toJson -}}
+{{- end -}}
+
+{{/* The apiKey of each pool and provider that has one, by its variable. */}}
+{{- define "extproc.upstreamKeys" -}}
+{{- $keys := dict -}}
+{{- range $list := list "pools" "providers" }}{{ range get $.Values $list }}{{ if .apiKey -}}
+  {{- $_ := set $keys (include "extproc.keyVariable" (list $list .name)) .apiKey -}}
+{{- end }}{{ end }}{{ end -}}
+{{- toJson $keys -}}
+{{- end -}}
+
+{{/* (list "pools"|"providers" name). The digest tells `a-b` from `a.b`. */}}
+{{- define "extproc.keyVariable" -}}
+{{- printf "%s_%s_KEY_%s" (first . | trimSuffix "s") (regexReplaceAll "[.-]" (last .) "_") (last . | sha256sum | trunc 6) | upper -}}
 {{- end -}}
 
 {{/* (list $ key): the {name, key} of the Secret that holds one. */}}
@@ -13,7 +28,7 @@
 {{- end -}}
 {{- end -}}
 
-{{/* A digest of what the sidecar reads only at start-up. All else reloads in the running pods. */}}
+{{/* A digest of the settings marked NEEDS_RESTART in extproc/config/schema.py. All else reloads in the running pods. */}}
 {{- define "extproc.startupChecksum" -}}
 {{- $config := include "extproc.config" . | fromYaml -}}
 {{- $switches := list (dig "log" "level" "info" $config) (dig "ledger" "enabled" true $config) (dig "batches" "enabled" true $config) -}}

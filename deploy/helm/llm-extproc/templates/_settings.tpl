@@ -42,9 +42,17 @@
       "models" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
       "debugHeaders" "recordBodies" "requests" "routing" "admission" "metrics" "log" "recorder" "ledger" "batches"
       "tracing" "tls" "kubernetes" "drain" -}}
-{{- $pools := list -}}
-{{- range .Values.pools }}{{ $pools = append $pools (omit . "hostnames" "service") }}{{ end -}}
-{{- $_ := set $config "pools" $pools -}}
+{{- range $list := list "pools" "providers" -}}
+  {{- $upstreams := list -}}
+  {{- range get $.Values $list | default list -}}
+    {{- $upstream := omit . "hostnames" "service" "apiKey" "caConfigMap" -}}
+    {{- if .apiKey }}{{ $_ := set $upstream "apiKeyEnv" (include "extproc.keyVariable" (list $list .name)) }}{{ end -}}
+    {{- $upstreams = append $upstreams $upstream -}}
+  {{- end -}}
+  {{- with $upstreams }}{{ $_ := set $config $list . }}{{ end -}}
+{{- end -}}
+{{- /* A replica that starts while Valkey is down divides each limit by this. */ -}}
+{{- $_ := set $config "replicas" (min 64 (ternary .Values.autoscaling.minReplicas .Values.replicas .Values.autoscaling.enabled)) -}}
 {{- if has .Values.mode (list "shadow" "meter") }}{{ $_ = set $config "meterOnly" true }}{{ end -}}
 {{- if ($config.tls | default dict).secretName -}}
   {{- $_ = set $config "tls" (dict "certFile" "/etc/extproc-tls/tls.crt" "keyFile" "/etc/extproc-tls/tls.key") -}}
@@ -63,13 +71,14 @@
 {{- if not .Values.pools -}}
   {{- fail "Set pools, for example: --set 'pools[0].name=llama,pools[0].selector=app=vllm-llama'" -}}
 {{- end -}}
-{{- range $list, $key := dict "pools" "name" "models" "name" "tenants" "name" "prices" "model" -}}
+{{- range $list, $key := dict "pools" "name" "providers" "name" "models" "name" "tenants" "name" "prices" "model" -}}
   {{- $seen := dict -}}
   {{- range get $.Values $list | default list -}}
     {{- if hasKey $seen (get . $key) }}{{ fail (printf "%s: `%s` appears twice." $list (get . $key)) }}{{ end -}}
     {{- $_ := set $seen (get . $key) true -}}
   {{- end -}}
 {{- end -}}
+{{- include "extproc.checkUpstreams" . -}}
 {{- $hashes := dict -}}
 {{- range $tenant := .Values.tenants }}{{ range .keys -}}
   {{- $hash := . }}{{ if kindIs "map" . }}{{ $hash = .hash }}{{ end -}}
@@ -90,6 +99,30 @@
   {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
 {{- end -}}
 {{- if ne .Values.mode "picker" }}{{ include "extproc.checkGateway" . }}{{ end -}}
+{{- end -}}
+
+{{/* Pools' and providers' keys, and whatever names a provider. */}}
+{{- define "extproc.checkUpstreams" -}}
+{{- $variables := list }}{{ range .Values.extraEnv }}{{ $variables = append $variables .name }}{{ end -}}
+{{- range concat .Values.pools .Values.providers -}}
+  {{- if and .apiKey .apiKeyEnv }}{{ fail (printf "`%s`: set apiKey or apiKeyEnv, not both." .name) }}{{ end -}}
+  {{- if and .apiKeyEnv (not (has .apiKeyEnv $variables)) -}}
+    {{- fail (printf "`%s` takes its key from %s, which is not in extraEnv. Add it there, or set apiKey instead." .name .apiKeyEnv) -}}
+  {{- end -}}
+{{- end -}}
+{{- $named := (.Values.tenantDefaults | default dict).providers | default list -}}
+{{- range .Values.tenants }}{{ $named = concat $named (.providers | default list) }}{{ end -}}
+{{- range .Values.models -}}
+  {{- range concat .targets (.fallbacks | default list) }}{{ $named = append $named .provider }}{{ end -}}
+  {{- if and (not (kindIs "invalid" .fallbackAfterSeconds)) (not .fallbacks) -}}
+    {{- fail (printf "models: `%s` has fallbackAfterSeconds, which needs fallbacks." .name) -}}
+  {{- end -}}
+{{- end -}}
+{{- range .Values.providers }}{{ $named = without $named .name }}{{ end -}}
+{{- range compact $named }}{{ fail (printf "The provider `%s` is named, but is not under providers." .) }}{{ end -}}
+{{- if and .Values.providers (or (eq .Values.mode "picker") (not .Values.httpRoute.enabled)) -}}
+  {{- fail "Providers are reached by the chart's own routes, so they need httpRoute.enabled and a mode other than picker." -}}
+{{- end -}}
 {{- end -}}
 
 {{- define "extproc.checkGateway" -}}

@@ -65,6 +65,10 @@ spec:
               valueFrom: {secretKeyRef: {{ include "extproc.secretKeyRef" (list $ $key) }}}
             {{- end }}
             {{- end }}
+            {{- range $variable, $_ := include "extproc.upstreamKeys" . | fromJson }}
+            - name: {{ $variable }}
+              valueFrom: {secretKeyRef: {{ include "extproc.secretKeyRef" (list $ $variable) }}}
+            {{- end }}
             {{- if include "extproc.bundlesValkey" . }}
             - name: VALKEY_PASSWORD
               valueFrom: {secretKeyRef: {{ include "extproc.secretKeyRef" (list . "valkeyPassword") }}}
