@@ -19,6 +19,7 @@ demo: setup
 	$(BIN)/extproc demo $(ARGS)
 
 test: setup
+	@scripts/install-tools || echo "Going on without them: tests whose programs are missing will skip."
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-unit: setup

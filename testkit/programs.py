@@ -24,5 +24,5 @@ def outside_data(relative):
     """Third-party data that the repository does not hold, under the folder that TEST_DATA_DIR names."""
     path = Path(os.environ.get("TEST_DATA_DIR", ROOT.parent / "shared/data")) / relative
     if not path.exists():
-        pytest.skip(f"{relative} is not under TEST_DATA_DIR")
+        missing(f"{path} does not exist (see docs/contributing.md)")
     return path
