@@ -1,0 +1,284 @@
+"""The request path in process, on a clock that the test sets.
+
+Tests of it see Envoy's messages, the replies, outcomes and this rig. Only this file knows how the product is
+put together.
+"""
+
+import asyncio
+import json
+import random
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+import aiohttp
+
+from extproc.batch.sending import AdmittedLine, Sender
+from extproc.batch.throttle import BatchThrottle
+from extproc.config import LiveConfig
+from extproc.config.loading import parse_config
+from extproc.domain.batches import Batch, Line
+from extproc.envoy.call import Call
+from extproc.envoy.conversation import converse
+from extproc.exchange.gateway import Gateway
+from extproc.exchange.outcomes import OutcomeBus
+from extproc.fleet.catalog import Catalog
+from extproc.fleet.endpoint import Member
+from extproc.fleet.registry import Fleet
+from extproc.routing.admission import Admission
+from extproc.routing.router import Router
+from extproc.telemetry import Faults
+from extproc.usage.labels import Labels
+from extproc.usage.ledger import LedgerEntryBuilder
+from extproc.usage.limits import Limiter
+from extproc.usage.meters import Meters
+from testkit.clock import Clock, until_idle
+from testkit.simulated_envoy import SimulatedEnvoy
+
+# Addresses set aside for documentation. Nothing is ever sent to them.
+POD = "192.0.2.1:8000"
+OTHER_POD = "192.0.2.2:8000"
+
+_TICK_SECONDS = 0.025
+_UNIX_TIME = 1_800_000_000  # the start of an hour, so that no test meets the end of a limit's window
+_FAULT_SITES = {
+    "identify": "extproc.tenants.directory.TenantDirectory.identify",
+    "parse": "extproc.exchange.exchange.read_request",
+    "reserve": "extproc.usage.limits.Limiter.reserve",
+    "pick": "extproc.routing.router.Router.place",
+    "rewrite": "extproc.exchange.exchange.rewrite_request",
+    "read response": "extproc.exchange.response_tracker.ResponseTracker.feed",
+    "price": "extproc.exchange.exchange.cost_of",
+    "ledger": "extproc.usage.ledger.LedgerEntryBuilder.entry",
+}
+
+
+class LineAttempt(NamedTuple):
+    """One try at a batch line. With no verdict it got no fair try, and has no output."""
+
+    verdict: str | None
+    output: dict | None  # its line of the output or error file
+    counts: tuple | None  # what the ledger is to add for it
+    retryable: bool
+    retry_after: float
+    endpoint: str
+
+
+@asynccontextmanager
+async def running(config=None, pods=None, *, shared_limits=False):
+    """`config` is the file's content, and `pods` gives each address's models. They make up one pool.
+
+    With `shared_limits`, each reservation waits for `answer_claims`, as it would for Valkey. At the end every
+    stream is hung up. Then nothing may be held, and no fault may have been counted unless one was injected.
+    """
+    clock = Clock()
+    started = clock()
+    async with AsyncExitStack() as stack:
+        stack.enter_context(patch("time.monotonic", clock))
+        stack.enter_context(patch("time.time", lambda: _UNIX_TIME + clock() - started))
+        stack.enter_context(patch("extproc.envoy.conversation.FASTEST_CALL", Call))
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        http = await stack.enter_async_context(aiohttp.ClientSession(auto_decompress=False))
+        pods = {POD: ["llama"]} if pods is None else pods
+        rig = Rig(config or {}, pods, clock, http, _SlowReplicas() if shared_limits else None)
+        stack.push_async_callback(rig.close)
+        rig.start()
+        yield rig
+        await rig.check_clean_end()
+
+
+class Rig:
+    def __init__(self, config, pods, clock, http, replicas):
+        self._clock = clock
+        self._replicas = replicas
+        self._pool = {"name": "pool", "endpoints": list(pods)}
+        self._config = LiveConfig(self._parse(config))
+        self._fleet = Fleet()
+        self._meters = Meters(self._config, lambda: _UNIX_TIME)
+        self._outcomes = []
+        self._entries = []
+        self._arrivals = []
+        self._streams = []
+        self._tasks = []
+        self._has_injected_fault = False
+
+        catalog = Catalog(self._config, self._fleet, clock)
+        router = Router(self._config, self._fleet, clock)
+        admission = Admission(self._config, router)
+        limiter = Limiter(self._config, self._meters, lambda *breach: None, replicas)
+        faults = Faults()
+        bus = OutcomeBus(faults)
+        builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog))
+        self._gateway = Gateway(self._config, self._fleet, catalog, router, admission, limiter, bus, faults)
+        self._throttle = BatchThrottle(self._config, catalog, router, admission)
+        self._sender = Sender(self._gateway, http, self._throttle, builder)
+        bus.subscribe_to_arrivals(self._throttle.note_arrival)
+        bus.subscribe_to_arrivals(lambda request, body: self._arrivals.append(request))
+        bus.subscribe(lambda outcome: self._entries.append(builder.entry(outcome)))
+        bus.subscribe(self._outcomes.append)
+        self.set_pods(pods)
+
+    def start(self):
+        self._spawn(self._tick())
+        self._spawn(self._throttle.run())
+
+    async def close(self):
+        for stream in self._streams:
+            stream.leave("cancelled")
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await until_idle()
+
+    def open(self, *modes, **options):
+        """A new stream. The arguments are SimulatedEnvoy's."""
+        self._streams.append(SimulatedEnvoy(partial(converse, self._gateway), *modes, **options))
+        return self._streams[-1]
+
+    def run_line(self, body, *, tenant="default", path="/v1/chat/completions", avoid=""):
+        """A task that makes one try at a batch line, and gives a LineAttempt."""
+        batch = Batch(
+            id="batch_1",
+            tenant=tenant,
+            key_name="",
+            endpoint=path,
+            input_file_id="",
+            input_size=0,
+            created_at=0,
+        )
+        return self._spawn(self._try_line(batch, Line(1, "pending", b"", b'"line-1"', body), avoid))
+
+    async def advance(self, seconds):
+        await self._clock.advance(seconds)
+        await self._catch_up()
+
+    def reload(self, config):
+        self._config.replace(self._parse(config))
+
+    def set_pods(self, pods):
+        self._fleet.set_members("pool", [Member(address, address, address) for address in pods])
+        for endpoint in self._fleet.endpoints:
+            endpoint.models = {model: {"id": model} for model in pods[endpoint.address]}
+            endpoint.engine = "vllm"
+            endpoint.probed = True
+        self._fleet.changed()
+
+    async def answer_claims(self):
+        self._replicas.answer()
+        await self._catch_up()
+
+    def fault_in(self, step):
+        """A context in which one step of the product raises, as a bug of ours would."""
+        self._has_injected_fault = True
+        return patch(_FAULT_SITES[step], side_effect=RuntimeError(f"a fault injected in {step}"))
+
+    @property
+    def faults(self):
+        """How many of its own faults the product has counted."""
+        self._gateway.outcomes.flush()
+        return self._gateway.faults.internal.total()
+
+    @property
+    def outcomes(self):
+        self._gateway.outcomes.flush()
+        return list(self._outcomes)
+
+    @property
+    def ledger(self):
+        """The counts that the ledger would add for the outcomes so far."""
+        self._gateway.outcomes.flush()
+        return [counts for _, counts in filter(None, self._entries)]
+
+    @property
+    def charged(self):
+        """What has been settled against limits, by kind: requests, tokens or spend."""
+        return {meter.name.partition(":")[0]: meter.own for meter in self._meters if meter.own}
+
+    @property
+    def leases(self):
+        """Open requests by address."""
+        return {
+            endpoint.address: count for endpoint, count in self._gateway.router.inflight().items() if count
+        }
+
+    @property
+    def held(self):
+        """Whatever requests hold now. What is zero is left out."""
+        gateway = self._gateway
+        counts = {
+            "open": gateway.outcomes.open_requests,
+            "leases": sum(self.leases.values()),
+            "load": sum(gateway.router.status(endpoint).requests for endpoint in self._fleet.endpoints),
+            "queued": gateway.admission.queued,
+            "queued_bytes": gateway.admission.queued_bytes,
+            "reserved": sum(abs(meter.held) for meter in self._meters),
+            "buffered_bytes": gateway.buffered_bytes,
+            "lines": self._throttle.lines,
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def only_outcome(self):
+        """Checks that there is exactly one, and that nothing is held."""
+        assert self.held == {}
+        assert len(self.outcomes) == 1
+        return self.outcomes[0]
+
+    async def check_clean_end(self):
+        for stream in self._streams:
+            await stream.hang_up()
+        assert self.held == {}
+        settled = sorted(outcome.request.id for outcome in self.outcomes)
+        assert settled == sorted({request.id for request in self._arrivals})
+        assert len(settled) == len(self._arrivals)
+        assert self._has_injected_fault or not self.faults
+
+    def _parse(self, config):
+        return parse_config(json.dumps({"pools": [self._pool], **config}).encode())
+
+    def _spawn(self, job):
+        self._tasks.append(asyncio.create_task(job))
+        return self._tasks[-1]
+
+    async def _catch_up(self):
+        for stream in self._streams:
+            await stream.catch_up()
+
+    async def _tick(self):
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._gateway.admission.tick()
+
+    async def _try_line(self, batch, line, avoid):
+        attempt = await self._sender.place(batch, line, avoid)
+        if isinstance(attempt, AdmittedLine):
+            attempt = await self._sender.send(line, attempt)
+        result = attempt.result
+        return LineAttempt(
+            verdict=result and result.verdict,
+            output=result and json.loads(result.data),
+            counts=result and result.entry and result.entry[1],
+            retryable=attempt.retryable,
+            retry_after=attempt.retry_after,
+            endpoint=attempt.endpoint,
+        )
+
+
+class _SlowReplicas:
+    """Shared meters that answer only when told to."""
+
+    replicas = 1
+
+    def __init__(self):
+        self._waiting = []
+
+    def claim(self, claims, decide):
+        self._waiting.append(decide)
+
+    def publish(self, meters):
+        pass
+
+    def answer(self):
+        while self._waiting:
+            self._waiting.pop(0)(None)
