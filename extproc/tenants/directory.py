@@ -63,9 +63,9 @@ class TenantDirectory:
         names = found.key_names() if found else ()
         return [KeyRecord(id=name, tenant=tenant_id, name=name, digest=digest) for digest, name in names]
 
-    def subscribe(self, on_new_limits: Callable[[], None]) -> None:
-        """Calls back after a change that may have added a limit."""
-        self._config.subscribe(on_new_limits)
+    def subscribe(self, on_change: Callable[[str | None], None]) -> None:
+        """Calls back at once with the id of a tenant whose limits changed, or None if any may have."""
+        self._config.subscribe(lambda: on_change(None))
 
 
 def _named_tenant(header: str) -> str:
