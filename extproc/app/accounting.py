@@ -7,6 +7,7 @@ from functools import partial
 import structlog
 
 from extproc.app.context import AppContext
+from extproc.app.peers import build_with_peers
 from extproc.config import ConfigError
 from extproc.telemetry import export_value
 from extproc.usage.access_log import log_request
@@ -25,27 +26,24 @@ def add_outcome_readers(context: AppContext) -> None:
 
 
 def _add_recorder(context: AppContext) -> None:
-    recorder, cluster = Recorder(context.config), context.cluster
+    recorder = Recorder(context.config)
     context.outcomes.subscribe_to_arrivals(recorder.start)
     context.outcomes.subscribe(recorder.settle)
     help = "What the recorder holds, as counted against recorder.maxBytes."
     export_value(context.metrics, "extproc_recorder_bytes", help, lambda: recorder.size)
-    api = RecorderApi(context.config, context.catalog, recorder, cluster.replica if cluster else "")
+    replica = context.cluster.replica if context.cluster else ""
+    api = build_with_peers(
+        context, "recorder", partial(RecorderApi, context.config, context.catalog, recorder, replica)
+    )
     context.admin.add_routes(api.routes())
-    if cluster:
-        from extproc.cluster.peers import Peers
-
-        peers = Peers(cluster, "recorder", api.answer_replica)
-        api.ask_others = peers.ask
-        context.lifecycle.spawn(peers.run)
 
 
 def _add_tracing(context: AppContext) -> None:
-    settings, variable = context.config.current.tracing, os.environ.get
+    settings = context.config.current.tracing
     switched_off = (
-        variable("OTEL_SDK_DISABLED", "").lower() == "true" or variable("OTEL_TRACES_EXPORTER") == "none"
+        os.getenv("OTEL_SDK_DISABLED", "").lower() == "true" or os.getenv("OTEL_TRACES_EXPORTER") == "none"
     )
-    if switched_off or not (settings.endpoint or any(map(variable, _OTLP_VARIABLES))):
+    if switched_off or not (settings.endpoint or any(map(os.getenv, _OTLP_VARIABLES))):
         return
     if settings.endpoint and not settings.endpoint.startswith(("http://", "https://")):
         raise ConfigError("tracing.endpoint must be an OTLP/HTTP URL, such as http://collector:4318")

@@ -1,8 +1,11 @@
 """Wires the console."""
 
+from functools import partial
+
 from aiohttp import web
 
 from extproc.app.context import AppContext
+from extproc.app.peers import build_with_peers
 from extproc.domain.ledger import Ledger
 from extproc.routing.admission import Admission
 from extproc.routing.router import Router
@@ -25,14 +28,8 @@ def add_console(
     cluster = context.cluster
     recent = RecentUsage(entry_builder, context.labels)
     context.outcomes.subscribe(recent.record)
-    api = ConsoleApi(context.config, recent, ledger)
+    api = build_with_peers(context, "recent-usage", partial(ConsoleApi, context.config, recent, ledger))
     view = FleetView(context.config, context.fleet, router, admission, context.outcomes)
-    if cluster:
-        from extproc.cluster.peers import Peers
-
-        peers = Peers(cluster, "recent-usage", api.answer_replica)
-        api.ask_others = peers.ask
-        context.lifecycle.spawn(peers.run)
 
     async def fleet(_request: web.Request) -> web.Response:
         replicas = {

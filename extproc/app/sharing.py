@@ -7,7 +7,6 @@ from contextlib import suppress
 from extproc.app.context import AppContext
 from extproc.cluster.broadcast import ValkeyBroadcast
 from extproc.cluster.connection import Cluster
-from extproc.domain.broadcast import Broadcast
 from extproc.fleet.probes import Prober
 from extproc.routing.news import TOPIC
 from extproc.routing.router import Router
@@ -20,7 +19,7 @@ MAX_CATCH_UP_SECONDS = 10
 
 def attach(context: AppContext, cluster: Cluster, router: Router, prober: Prober) -> None:
     sharing = Sharing(cluster.replica, context.fleet, router, prober)
-    broadcast: Broadcast = ValkeyBroadcast(cluster, TOPIC)
+    broadcast = ValkeyBroadcast(cluster, TOPIC)
     has_news, is_urgent = asyncio.Event(), asyncio.Event()
 
     def on_news(urgent: bool) -> None:

@@ -1,4 +1,4 @@
-"""One batch's life on the replica that leases it: read the input, run the lines, write off the rest, close.
+"""One batch's life on the replica that leases it: read the input, run the lines, fail the rest, close.
 
 The database holds all progress, so a job may be dropped at any point and begun again elsewhere.
 """
@@ -33,9 +33,13 @@ P = ParamSpec("P")
 
 
 class Job:
+    """Runs one leased batch to its end, or until it is told to leave."""
+
     def __init__(self, batch: Batch, files: FileStore, store: BatchStore, sender: Sender) -> None:
         self.batch = batch
-        self._files, self._store, self._sender = files, store, sender
+        self._files = files
+        self._store = store
+        self._sender = sender
         self._turn = asyncio.Lock()  # lines are placed one at a time, so one that must wait holds the rest
         self._line_ended = asyncio.Event()
         self._waiting: set[asyncio.Task[None]] = set()
@@ -53,12 +57,13 @@ class Job:
                 self._waiting.add(tasks.create_task(self._start_lines(tasks)))
                 await self._save_results()
         if self.batch.status in STOPPING:
-            write_off = results.cancelled if self.batch.status == "cancelling" else results.expired
+            unfinished = results.cancelled if self.batch.status == "cancelling" else results.expired
             async for lines in self._pending():
-                await _retry_while_store_down(self._store.record, self.batch.id, list(map(write_off, lines)))
+                await _retry_while_store_down(self._store.record, self.batch.id, list(map(unfinished, lines)))
         await _retry_while_store_down(self._store.close, self.batch.id)
 
     def update(self, batch: Batch) -> None:
+        """Takes the batch's stored state, and stops its lines if it was cancelled or has expired."""
         if batch.status in STOPPING:
             self.batch = batch
             self.leave(at_once=True)
@@ -70,9 +75,11 @@ class Job:
             task.cancel()
 
     async def _read_input(self, max_line_bytes: int) -> bool:
+        """Stores the input file's lines, and says whether the batch was accepted."""
         batch = self.batch
         reader = InputReader(batch.endpoint, max_line_bytes)
-        file, position = File(id=batch.input_file_id, tenant=batch.tenant, created_at=0), 0
+        file = File(id=batch.input_file_id, tenant=batch.tenant, created_at=0)
+        position = 0
         try:
             if batch.input_size > MAX_INPUT_BYTES:
                 raise BadInput("file_too_large", f"The input file is over {MAX_INPUT_BYTES // MIB} MB.")
@@ -112,7 +119,9 @@ class Job:
                 await asyncio.sleep(0)  # the new line takes the turn
 
     async def _run_line(self, line: Line) -> None:
-        attempt, tries, failures = Attempt(None), 0, 0
+        attempt = Attempt(None)
+        tries = 0
+        failures = 0
         while True:
             attempt = await self._attempt(line, avoid=attempt.endpoint)
             failures += attempt.result is not None
@@ -129,6 +138,7 @@ class Job:
             await asyncio.sleep(min(max(backoff, attempt.retry_after), MAX_WAIT_SECONDS))
 
     async def _attempt(self, line: Line, avoid: str) -> Attempt:
+        """Waits for the line's turn, places it, and sends it once."""
         async with self._turn:
             while not isinstance(placed := await self._sender.place(self.batch, line, avoid), AdmittedLine):
                 if not placed.retryable:
@@ -149,7 +159,7 @@ class Job:
             self._line_ended.set()
 
     async def _save_results(self) -> None:
-        """Until no line is left to give one. Results that finish together share a transaction."""
+        """Stores results until no line is left to give one. Those that end together share a write."""
         while self._unsaved or self._sent or not all(task.done() for task in self._waiting):
             if some := self._unsaved[:ROWS_PER_WRITE]:
                 await _retry_while_store_down(self._store.record, self.batch.id, some)
@@ -161,7 +171,7 @@ class Job:
 async def _retry_while_store_down(
     transaction: Callable[P, Awaitable[T]], *args: P.args, **named: P.kwargs
 ) -> T:
-    """Outlasts an outage. Every transaction of a job is safe to repeat."""
+    """Repeats a transaction until the store answers. Every transaction of a job is safe to repeat."""
     while True:
         with suppress(StoreUnavailable):
             return await transaction(*args, **named)

@@ -35,31 +35,44 @@ _PREFIX_LENGTHS = [int(32 * 1.25**step) for step in range(40)]
 
 
 class BadInput(Exception):
+    """A file or a line that cannot be used, with the code that the client is shown."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
-        self.code, self.message = code, message
+        self.code = code
+        self.message = message
 
 
 class InputReader:
-    """Raises BadInput for a file that cannot be used at all. A bad line only becomes a line of errors."""
+    """Splits an input file into lines, and checks each.
+
+    Raises BadInput for a file that cannot be used at all. A bad line only becomes a line of errors.
+    """
 
     def __init__(self, endpoint: str, max_line_bytes: int) -> None:
         self.errors: list[dict[str, Any]] = []  # the first few
-        self._endpoint, self._max_line_bytes = endpoint, max_line_bytes
+        self._endpoint = endpoint
+        self._max_line_bytes = max_line_bytes
         self._api = find_api("POST", endpoint)
         self._decoder: codecs.IncrementalDecoder | None = None
         self._started = False
         self._unended = bytearray()
         self._number = 1
-        self._count = self._good = 0
+        self._count = 0
+        self._good = 0
         self._seen: dict[bytes, int] = {}
 
     def feed(self, piece: bytes) -> list[Line]:
-        """The first piece must have four bytes, if the file has. An empty piece is the end."""
+        """Gives the lines that a piece completes. An empty piece is the end.
+
+        The first piece must have four bytes, if the file has, for its encoding to be told.
+        """
         ended, newline, rest = (self._as_utf8(piece) + (b"" if piece else b"\n")).rpartition(b"\n")
         lines = []
         if newline:
-            text, self._unended, counted = b"".join((self._unended, ended)), bytearray(), 0
+            text = b"".join((self._unended, ended))
+            self._unended = bytearray()
+            counted = 0
             for match in _NOT_BLANK.finditer(text):
                 self._number += text.count(b"\n", counted, match.start())
                 counted = match.end()
@@ -95,7 +108,8 @@ class InputReader:
         self._count += 1
         if self._count > MAX_LINES:
             raise BadInput("too_many_lines", f"The input file has over {MAX_LINES} lines.")
-        number, custom_id = self._number, b"null"
+        number = self._number
+        custom_id = b"null"
         try:
             found = self._fields(text)
             custom_id = _custom_id(found.get("custom_id"))
@@ -105,14 +119,14 @@ class InputReader:
             self._check_target(
                 small_value(found.get("method")), small_value(found.get("url", found.get("path")))
             )
-            body, ask = _body(found.get("body"))
+            body, parsed = _body(found.get("body"))
         except BadInput as bad:
             if len(self.errors) < MAX_LISTED_ERRORS:
                 self.errors.append({"code": bad.code, "message": bad.message, "line": number})
             result = error_line(number, custom_id, bad.code, bad.message)
             return Line(number, "error", number.to_bytes(4), custom_id, result)
         self._good += 1
-        return Line(number, "pending", _prefix_key(ask) + number.to_bytes(4), custom_id, body)
+        return Line(number, "pending", _prefix_key(parsed) + number.to_bytes(4), custom_id, body)
 
     def _fields(self, text: bytes) -> dict[str, Raw]:
         if len(text) > self._max_line_bytes:
@@ -160,13 +174,16 @@ def _missing(name: str) -> BadInput:
     return BadInput("missing_field", f"The line has no `{name}`.")
 
 
-def _prefix_key(ask: ParsedRequest) -> bytes:
-    """Hashes of ever longer prefixes. Sorted by these, prompts that start alike are neighbours."""
-    prompt, digest, start = b"".join(ask.prompt), zlib.crc32(ask.model.encode() + ask.cache_salt), 0
+def _prefix_key(parsed: ParsedRequest) -> bytes:
+    """A sort key that makes neighbours of prompts that start alike: hashes of ever longer prefixes."""
+    prompt = b"".join(parsed.prompt)
+    digest = zlib.crc32(parsed.model.encode() + parsed.cache_salt)
+    start = 0
     key = digest.to_bytes(4)
     for end in _PREFIX_LENGTHS:
         if end > len(prompt):
             break
-        digest, start = zlib.crc32(prompt[start:end], digest), end
+        digest = zlib.crc32(prompt[start:end], digest)
+        start = end
         key += digest.to_bytes(4)[:2]
     return key

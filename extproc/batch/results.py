@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from extproc.domain.batches import Line, LineResult
-from extproc.domain.ledger import Entry
+from extproc.domain.ledger import LedgerEntry
 from extproc.formats.jsonbytes import InvalidJson, fields
 
 MAX_TEXT_BYTES = 64 * 1024
@@ -15,8 +15,10 @@ MAX_TEXT_BYTES = 64 * 1024
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\u2028\u2029\x85"}
 
 
-def replied(line: Line, status: int, request_id: str, body: bytes, entry: Entry | None = None) -> LineResult:
-    """A body that is not a JSON object, such as a proxy's page of HTML, becomes a string."""
+def replied(
+    line: Line, status: int, request_id: str, body: bytes, entry: LedgerEntry | None = None
+) -> LineResult:
+    """The result of a line that got a reply. A body that is no JSON object becomes a string."""
     is_json = _is_json(body)
     value = Raw(body.removeprefix(BOM_UTF8)) if is_json else body[:MAX_TEXT_BYTES].decode(errors="replace")
     data = _line(
@@ -25,7 +27,7 @@ def replied(line: Line, status: int, request_id: str, body: bytes, entry: Entry 
     return LineResult(line.number, "completed" if status < 300 and is_json else "failed", data, entry)
 
 
-def failed(line: Line, code: str, message: str, entry: Entry | None = None) -> LineResult:
+def failed(line: Line, code: str, message: str, entry: LedgerEntry | None = None) -> LineResult:
     return LineResult(line.number, "failed", error_line(line.number, line.custom_id, code, message), entry)
 
 

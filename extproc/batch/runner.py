@@ -22,10 +22,13 @@ MAX_JOBS_OF_A_TENANT = 4
 # On top of those, for batches that only need closing.
 MAX_STOPPING_JOBS = 8
 # At shutdown: for lines in flight to finish, and then for their results to be stored.
-FINISH_SECONDS, SAVE_SECONDS = 2, 2
+FINISH_SECONDS = 2
+SAVE_SECONDS = 2
 
 
 class Runner:
+    """Keeps this replica's leases, and takes more while it has room."""
+
     def __init__(
         self, config: LiveConfig, faults: Faults, files: FileStore, store: BatchStore, sender: Sender
     ) -> None:
@@ -36,14 +39,14 @@ class Runner:
         self._store = store
         self._sender = sender
         self._id = os.urandom(12).hex()
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
 
     def wake(self) -> None:
-        self._news.set()
+        self._woken.set()
 
     async def run(self, is_draining: Callable[[], bool]) -> None:
         while True:
-            self._news.clear()
+            self._woken.clear()
             if is_draining():
                 for job in self.jobs:
                     job.leave(at_once=False)
@@ -54,9 +57,10 @@ class Runner:
                     await self._claim()
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
-                    await self._news.wait()
+                    await self._woken.wait()
 
     async def close(self) -> None:
+        """Stops every job: first gently, then at once. Results in hand are stored if there is time."""
         for at_once, seconds in ((False, FINISH_SECONDS), (True, SAVE_SECONDS)):
             for job in self.jobs:
                 job.leave(at_once=at_once)

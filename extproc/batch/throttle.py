@@ -27,12 +27,15 @@ LINES_BESIDE_LIVE = 8
 PROMPT_TOKENS_A_SECOND_BESIDE_LIVE = 4000
 MAX_SLOWDOWN_FOR_LONG_PROMPTS = 4
 # For an engine that does not report its queue.
-BLIND_LINES, BLIND_LINES_BESIDE_LIVE = 16, 2
+NO_METRICS_LINES = 16
+NO_METRICS_LINES_BESIDE_LIVE = 2
 MAX_BYTES_IN_FLIGHT = 64 * MIB
 
 
 @dataclass(eq=False)
 class RunningLine:
+    """A line that a model server is working on. `stop` interrupts it."""
+
     size: int
     pick: Pick
     stop: Callable[[], None]
@@ -41,9 +44,11 @@ class RunningLine:
 
 @dataclass
 class _EndpointBudget:
-    flights: dict[RunningLine, None] = field(default_factory=dict)  # the oldest first
+    """What is known of one endpoint's room for batch lines."""
+
+    running: dict[RunningLine, None] = field(default_factory=dict)  # the oldest first
     allowance: int = FIRST_LINES
-    peak: int = 0  # of flights, since the last reading
+    peak: int = 0  # of running lines, since the last reading
     read_at: float = 0
     was_queueing: bool = False
     slots: float = math.inf  # how many requests the engine ran when it had a lasting queue
@@ -53,70 +58,91 @@ class _EndpointBudget:
 
 
 class BatchThrottle:
-    def __init__(self, config: LiveConfig, catalog: Catalog, router: Router, admission: Admission) -> None:
-        self.lines = self._bytes = 0
+    """Tells batch lines which endpoints have room, and preempts lines that delay live requests."""
+
+    def __init__(
+        self,
+        config: LiveConfig,
+        catalog: Catalog,
+        router: Router,
+        admission: Admission,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.lines = 0
+        self._bytes = 0
         self._config = config
         self._catalog = catalog
         self._router = router
         self._admission = admission
-        self._shares: dict[Endpoint, _EndpointBudget] = {}
-        self._asked_at: dict[str, float] = {}  # by model; those that no pod lists share the empty name
+        self._clock = clock
+        self._budgets: dict[Endpoint, _EndpointBudget] = {}
+        self._asked_at: dict[str, float] = {}  # by model; those that no pod lists budget the empty name
         self._changed = asyncio.Event()
 
     def note_arrival(self, request: Request, _body: bytes | None) -> None:
+        """Remembers that a live request asked for a model."""
         if not request.batch and request.served_model and request.operation != "other":
             is_known = self._catalog.knows(request.served_model)
-            self._asked_at[request.served_model if is_known else ""] = time.monotonic()
+            self._asked_at[request.served_model if is_known else ""] = self._clock()
 
     async def room(self, serving: Callable[[], Sequence[Endpoint]]) -> list[str]:
         """Waits until some of the endpoints can take a line, and gives them; none only if there are none."""
         while endpoints := serving():
             limit = self._config.current.batches.max_concurrent_lines
-            if self.lines < limit and self._bytes < MAX_BYTES_IN_FLIGHT and (roomy := self._roomy(endpoints)):
-                return roomy
+            if (
+                self.lines < limit
+                and self._bytes < MAX_BYTES_IN_FLIGHT
+                and (available := self._available(endpoints))
+            ):
+                return available
             self._changed.clear()
             await self._changed.wait()
         return []
 
     @contextmanager
-    def flying(self, endpoint: Endpoint, flight: RunningLine) -> Iterator[None]:
-        share, now = self._share(endpoint), time.monotonic()
-        share.flights[flight] = None
-        share.peak = max(share.peak, len(share.flights))
-        uncached = flight.pick.prompt_tokens - flight.pick.matched_tokens
+    def flying(self, endpoint: Endpoint, line: RunningLine) -> Iterator[None]:
+        """Counts a line on an endpoint while it runs."""
+        budget = self._budget(endpoint)
+        now = self._clock()
+        budget.running[line] = None
+        budget.peak = max(budget.peak, len(budget.running))
+        uncached = line.pick.prompt_tokens - line.pick.matched_tokens
         gap = uncached / PROMPT_TOKENS_A_SECOND_BESIDE_LIVE
         # A longer prefill is both more likely to be in the way and longer to wait for.
-        share.next_line_at = now + gap * min(max(1, gap), MAX_SLOWDOWN_FOR_LONG_PROMPTS)
-        self.lines, self._bytes = self.lines + 1, self._bytes + flight.size
+        budget.next_line_at = now + gap * min(max(1, gap), MAX_SLOWDOWN_FOR_LONG_PROMPTS)
+        self.lines = self.lines + 1
+        self._bytes = self._bytes + line.size
         try:
             yield
         finally:
-            del share.flights[flight]
-            self.lines, self._bytes = self.lines - 1, self._bytes - flight.size
+            del budget.running[line]
+            self.lines = self.lines - 1
+            self._bytes = self._bytes - line.size
             self._changed.set()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            now = time.monotonic()
+            now = self._clock()
             self._asked_at = {
                 model: at for model, at in self._asked_at.items() if now - at < LIVE_FOR_SECONDS
             }
-            for endpoint, share in list(self._shares.items()):
-                self._adjust(endpoint, share, now)
-                if not share.flights and now - share.wanted_at > LIVE_FOR_SECONDS:
-                    del self._shares[endpoint]
+            for endpoint, budget in list(self._budgets.items()):
+                self._adjust(endpoint, budget, now)
+                if not budget.running and now - budget.wanted_at > LIVE_FOR_SECONDS:
+                    del self._budgets[endpoint]
             self._changed.set()
 
-    def _share(self, endpoint: Endpoint) -> _EndpointBudget:
-        if endpoint not in self._shares:
-            self._shares[endpoint] = _EndpointBudget()
-            self._look_for_live(endpoint, self._shares[endpoint], time.monotonic())
-        self._shares[endpoint].wanted_at = time.monotonic()
-        return self._shares[endpoint]
+    def _budget(self, endpoint: Endpoint) -> _EndpointBudget:
+        if endpoint not in self._budgets:
+            self._budgets[endpoint] = _EndpointBudget()
+            self._look_for_live(endpoint, self._budgets[endpoint], self._clock())
+        self._budgets[endpoint].wanted_at = self._clock()
+        return self._budgets[endpoint]
 
-    def _roomy(self, endpoints: Sequence[Endpoint]) -> list[str]:
-        now, statuses = time.monotonic(), {each: self._router.status(each) for each in endpoints}
+    def _available(self, endpoints: Sequence[Endpoint]) -> list[str]:
+        now = self._clock()
+        statuses = {each: self._router.status(each) for each in endpoints}
         usable = [each for each in endpoints if statuses[each].health != "ejected"] or endpoints
         return [
             each.address
@@ -125,40 +151,46 @@ class BatchThrottle:
         ]
 
     def _allowed(self, endpoint: Endpoint, now: float) -> float:
-        """Of all replicas' lines together."""
-        share, load = self._share(endpoint), endpoint.fresh_load(now)
-        is_blind = load is None or load.waiting is None
-        if now - share.live_at > LIVE_FOR_SECONDS:
-            return BLIND_LINES if is_blind else share.allowance
-        if now < share.next_line_at:
+        """How many lines the endpoint may have now, from all replicas together."""
+        budget = self._budget(endpoint)
+        load = endpoint.fresh_load(now)
+        has_no_metrics = load is None or load.waiting is None
+        if now - budget.live_at > LIVE_FOR_SECONDS:
+            return NO_METRICS_LINES if has_no_metrics else budget.allowance
+        if now < budget.next_line_at:
             return 0
-        slots = min(share.slots, self._config.current.admission.max_requests_per_endpoint or math.inf)
-        return max(1, min(BLIND_LINES_BESIDE_LIVE if is_blind else LINES_BESIDE_LIVE, slots / 2))
+        slots = min(budget.slots, self._config.current.admission.max_requests_per_endpoint or math.inf)
+        return max(1, min(NO_METRICS_LINES_BESIDE_LIVE if has_no_metrics else LINES_BESIDE_LIVE, slots / 2))
 
-    def _look_for_live(self, endpoint: Endpoint, share: _EndpointBudget, now: float) -> bool:
+    def _look_for_live(self, endpoint: Endpoint, budget: _EndpointBudget, now: float) -> bool:
         """Says whether a live request is on the endpoint now. Other replicas' show only that way."""
         status = self._router.status(endpoint)
         asked = (
             at for model, at in self._asked_at.items() if model in endpoint.models or not endpoint.models
         )
         is_there = status.requests > status.batch_requests
-        share.live_at = now if is_there else max(share.live_at, max(asked, default=-math.inf))
+        budget.live_at = now if is_there else max(budget.live_at, max(asked, default=-math.inf))
         return is_there
 
-    def _adjust(self, endpoint: Endpoint, share: _EndpointBudget, now: float) -> None:
-        has_live, load = self._look_for_live(endpoint, share, now), endpoint.fresh_load(now)
-        status, in_the_way = self._router.status(endpoint), 0
-        if load and load.waiting is not None and load.read_at > share.read_at:
-            if load.waiting and share.was_queueing:  # one reading may only have caught an arrival
-                share.slots = load.running or math.inf
+    def _adjust(self, endpoint: Endpoint, budget: _EndpointBudget, now: float) -> None:
+        """Updates an endpoint's allowance from its latest load, and preempts the lines in the way."""
+        has_live = self._look_for_live(endpoint, budget, now)
+        load = endpoint.fresh_load(now)
+        status = self._router.status(endpoint)
+        in_the_way = 0
+        if load and load.waiting is not None and load.read_at > budget.read_at:
+            if load.waiting and budget.was_queueing:  # one reading may only have caught an arrival
+                budget.slots = load.running or math.inf
                 in_the_way = int(load.waiting) if has_live else 0
-            share.slots = max(share.slots, load.running or 0)
-            share.peak = max(share.peak, status.batch_requests)
+            budget.slots = max(budget.slots, load.running or 0)
+            budget.peak = max(budget.peak, status.batch_requests)
             if not load.waiting:
-                share.allowance = max(FIRST_LINES, 2 * share.peak)
-            share.read_at, share.was_queueing, share.peak = load.read_at, bool(load.waiting), 0
-        if status.full and now - share.live_at < LIVE_FOR_SECONDS:
+                budget.allowance = max(FIRST_LINES, 2 * budget.peak)
+            budget.read_at = load.read_at
+            budget.was_queueing = bool(load.waiting)
+            budget.peak = 0
+        if status.full and now - budget.live_at < LIVE_FOR_SECONDS:
             in_the_way = max(in_the_way, self._admission.queued)
-        for flight in [each for each in reversed(share.flights) if not each.preempted][:in_the_way]:
-            flight.preempted = True
-            flight.stop()
+        for line in [each for each in reversed(budget.running) if not each.preempted][:in_the_way]:
+            line.preempted = True
+            line.stop()

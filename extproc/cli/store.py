@@ -18,10 +18,11 @@ def move(
     database: Annotated[str, option("database", "The PostgreSQL database.", "URL")],
 ) -> None:
     """Copy an SQLite store into PostgreSQL, whole or not at all."""
-    from extproc.store import drivers, moving
+    from extproc.store import drivers, sqlite_to_postgres
 
     configure_logs("error", sys.stderr.buffer)
     with plain_errors():
-        rows = asyncio.run(moving.move(drivers.Sqlite(data_dir, create=False), drivers.Postgres(database)))
+        source = drivers.Sqlite(data_dir, create=False)
+        rows = asyncio.run(sqlite_to_postgres.move(source, drivers.Postgres(database)))
     typer.echo(f"Copied {rows['usage']} rows of usage, {rows['files']} files and {rows['batches']} batches.")
     typer.echo(f"{data_dir} is as it was. Start the sidecar with --database, and then delete it.")

@@ -8,16 +8,23 @@ from extproc.cluster.connection import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS, UN
 
 
 class ValkeyBroadcast:
+    """Publishes to, and listens on, one topic.
+
+    One sender's messages arrive in order, at every replica and at the sender too. Any may be lost.
+    """
+
     def __init__(self, cluster: Cluster, topic: str) -> None:
         self._cluster = cluster
         self._channel = cluster.channel(topic)
 
     async def publish(self, message: bytes) -> None:
+        """Sends a message, or drops it if Valkey is out of reach."""
         if self._cluster.is_up:
             with suppress(*UNAVAILABLE):
                 await self._cluster.client.publish(self._channel, message)
 
     async def listen(self, receive: Callable[[bytes], None]) -> None:
+        """Hands each message to `receive`, through outages, until cancelled."""
         while True:
             with suppress(*UNAVAILABLE):
                 async with self._cluster.client.pubsub() as subscription:

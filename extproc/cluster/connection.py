@@ -49,6 +49,8 @@ def _client_for(url: str) -> Valkey:
 
 
 class Cluster:
+    """This replica's Valkey client, and the list of replicas that its heartbeat keeps."""
+
     def __init__(self, url: str) -> None:
         self.client = _client_for(url)
         self.replica = f"{socket.gethostname()}-{os.urandom(4).hex()}"
@@ -59,14 +61,15 @@ class Cluster:
         self._has_tried = False
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
-        """`on_change` runs when Valkey goes down or comes up, and when replicas come or go."""
+        """Calls `on_change` when Valkey goes down or comes up, and when replicas come or go."""
         self._subscribers.append(on_change)
 
     def channel(self, topic: str) -> str:
-        """Valkey's channels span its databases, which may belong to different gateways."""
+        """A topic's channel. It names the database, since channels span all of a Valkey's databases."""
         return f"{PREFIX}{self.client.connection_pool.connection_kwargs.get('db', 0)}:{topic}"
 
     async def beat(self) -> None:
+        """Tells Valkey that this replica is alive, and learns which others are."""
         try:
             alive = await self._heartbeat([f"{PREFIX}replicas"], [self.replica, DEAD_AFTER_SECONDS])
             state = True, sorted(name.decode() for name in alive)

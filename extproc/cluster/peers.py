@@ -12,18 +12,25 @@ from extproc.cluster.connection import HEARTBEAT_SECONDS, PREFIX, UNAVAILABLE, C
 
 ANSWER_SECONDS = 3
 
+Answerer = Callable[[bytes], Awaitable[bytes]]
 
-class _Letter(Struct, array_like=True):
+
+class _RpcMessage(Struct, array_like=True):
+    """A question or its answer. The order of the fields is the wire format."""
+
     id: bytes
     sender: str
     is_answer: bool
     content: bytes
 
 
-class Peers:
-    def __init__(self, cluster: Cluster, topic: str, answer: Callable[[bytes], Awaitable[bytes]]) -> None:
-        self._cluster, self._answer = cluster, answer
-        self._channel = f"{PREFIX}{topic}:"
+class PeerRpc:
+    """Questions and answers on one topic. `serve` must be running for `ask` to hear its answers."""
+
+    def __init__(self, cluster: Cluster, topic: str) -> None:
+        self._cluster = cluster
+        # Each replica's channel ends in its unique name, so gateways that share a Valkey cannot mix.
+        self._channel_prefix = f"{PREFIX}{topic}:"
         self._awaited: dict[bytes, asyncio.Future[bytes]] = {}
 
     async def ask(self, question: bytes) -> dict[str, bytes | None]:
@@ -32,38 +39,43 @@ class Peers:
         answers = await asyncio.gather(*(self._ask_one(name, question) for name in others))
         return dict(zip(others, answers, strict=True))
 
-    async def run(self) -> None:
+    async def serve(self, answerer: Answerer) -> None:
+        """Answers the other replicas' questions, through outages, until cancelled."""
         while True:
             with suppress(*UNAVAILABLE):
-                await self._listen()
+                await self._listen(answerer)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _ask_one(self, replica: str, question: bytes) -> bytes | None:
-        letter = _Letter(os.urandom(8), self._cluster.replica, False, question)
-        answer = self._awaited[letter.id] = asyncio.get_running_loop().create_future()
+        message = _RpcMessage(os.urandom(8), self._cluster.replica, False, question)
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._awaited[message.id] = answer
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await answer if self._cluster.is_up and await self._send(replica, letter) else None
+                was_heard = self._cluster.is_up and await self._send(replica, message)
+                return await answer if was_heard else None
         except UNAVAILABLE:
             return None
         finally:
-            del self._awaited[letter.id]
+            del self._awaited[message.id]
 
-    async def _send(self, replica: str, letter: _Letter) -> bool:
+    async def _send(self, replica: str, message: _RpcMessage) -> bool:
         return bool(
-            await self._cluster.client.publish(self._channel + replica, msgspec.msgpack.encode(letter))
+            await self._cluster.client.publish(
+                self._channel_prefix + replica, msgspec.msgpack.encode(message)
+            )
         )
 
-    async def _listen(self) -> None:
+    async def _listen(self, answerer: Answerer) -> None:
         async with self._cluster.client.pubsub() as subscription:
-            await subscription.subscribe(self._channel + self._cluster.replica)
+            await subscription.subscribe(self._channel_prefix + self._cluster.replica)
             while self._cluster.is_up:  # after an outage the connection may be dead without knowing it
-                if message := await subscription.get_message(True, HEARTBEAT_SECONDS):
-                    await self._receive(msgspec.msgpack.decode(message["data"], type=_Letter))
+                if received := await subscription.get_message(True, HEARTBEAT_SECONDS):
+                    await self._receive(msgspec.msgpack.decode(received["data"], type=_RpcMessage), answerer)
 
-    async def _receive(self, letter: _Letter) -> None:
-        if not letter.is_answer:
-            content = await self._answer(letter.content)
-            await self._send(letter.sender, _Letter(letter.id, self._cluster.replica, True, content))
-        elif (answer := self._awaited.get(letter.id)) and not answer.done():
-            answer.set_result(letter.content)
+    async def _receive(self, message: _RpcMessage, answerer: Answerer) -> None:
+        if not message.is_answer:
+            content = await answerer(message.content)
+            await self._send(message.sender, _RpcMessage(message.id, self._cluster.replica, True, content))
+        elif (answer := self._awaited.get(message.id)) and not answer.done():
+            answer.set_result(message.content)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from extproc.domain.ledger import DAY, Entry
+from extproc.domain.ledger import DAY, LedgerEntry
 
 COMPLETION_WINDOW_SECONDS = DAY
 FILE_LIFETIME_SECONDS = 30 * DAY
@@ -22,11 +22,13 @@ STOPPING = ("finalizing", "cancelling")
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by age, so one serves as a list's cursor even after its object is deleted."""
+    """A new id. Ids sort by age, so one serves as a list's cursor even after its object is deleted."""
     return f"{prefix}{time.time_ns():016x}{os.urandom(8).hex()}"
 
 
 class File(Struct, frozen=True, kw_only=True):
+    """An uploaded file, or a batch's results."""
+
     id: str
     tenant: str
     filename: str = ""
@@ -39,6 +41,8 @@ class File(Struct, frozen=True, kw_only=True):
 
 
 class Batch(Struct, frozen=True, kw_only=True):
+    """A batch's settings, progress and times."""
+
     id: str
     tenant: str
     key_name: str
@@ -76,6 +80,8 @@ class Batch(Struct, frozen=True, kw_only=True):
 
 
 class Line(NamedTuple):
+    """One request of a batch, and later its result."""
+
     number: int  # in the input file, from 1
     state: Literal["pending", "output", "error"]
     sort_key: bytes  # lines run in this order
@@ -84,20 +90,24 @@ class Line(NamedTuple):
 
 
 class LineResult(NamedTuple):
+    """How a line ended, with the usage to store beside it."""
+
     number: int
     verdict: Literal["completed", "failed", "cancelled"]
     data: bytes
-    entry: Entry | None = None
+    entry: LedgerEntry | None = None
 
 
 class Page(NamedTuple):
+    """Which part of a list is wanted. `after` is an id."""
+
     limit: int
     after: str = ""
     oldest_first: bool = False
 
 
 class FileStore(Protocol):
-    """Every method raises StoreUnavailable if the database is down, as do those of BatchStore."""
+    """Keeps files. Every method raises StoreUnavailable if the database is down."""
 
     async def append(self, file: File, position: int, data: bytes, quota: int) -> None:
         """Position 0 begins an upload, which nobody sees yet. Raises Refusal past the tenant's quota."""
@@ -115,6 +125,8 @@ class FileStore(Protocol):
 
 
 class BatchStore(Protocol):
+    """Keeps batches and their lines, and leases each to one replica. Fails as FileStore does."""
+
     async def create(self, batch: Batch, quota: int) -> None: ...
 
     async def find(self, tenant: str, batch_id: str) -> Batch | None: ...
@@ -126,7 +138,7 @@ class BatchStore(Protocol):
     async def cancel(self, batch_id: str) -> Batch: ...
 
     async def renew(self, owner: str, batch_ids: Collection[str]) -> list[Batch]:
-        """Gives those that are still the owner's."""
+        """Extends the owner's leases, and gives the batches that are still its own."""
 
     async def claim(self, owner: str, held: Collection[str], busy: Collection[str] | None) -> Batch | None:
         """Stops the batches that have expired, then leases one. Of the `busy` tenants (None is all of them),
@@ -136,10 +148,10 @@ class BatchStore(Protocol):
     async def release(self, owner: str, batch_id: str) -> None: ...
 
     async def add_lines(self, batch_id: str, lines: Sequence[Line]) -> None:
-        """Leaves alone the lines that are there already."""
+        """Adds lines, leaving alone those that are there already."""
 
     async def accept(self, batch_id: str) -> Batch:
-        """All lines have been added."""
+        """Ends validation, once all lines have been added."""
 
     async def reject(self, batch_id: str, errors: str) -> None: ...
 

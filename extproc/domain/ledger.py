@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-MINUTE, HOUR, DAY = 60, 3600, 86400
+MINUTE = 60
+HOUR = 3600
+DAY = 86400
 MAX_REPORT_ROWS = 50_000
 
 
@@ -33,6 +35,8 @@ DIMENSIONS = UsageKey._fields[1:]
 
 
 class Counts(NamedTuple):
+    """The sums in one row of the ledger."""
+
     requests: int = 0  # those that were admitted
     errors: int = 0  # of those, the ones that ended in a client's or a server's error
     input_tokens: int = 0
@@ -47,11 +51,11 @@ class Counts(NamedTuple):
         return Counts(*map(add, self, other))
 
 
-Entry = tuple[UsageKey, Counts]
+LedgerEntry = tuple[UsageKey, Counts]
 
 
 class UsageQuery(Struct, frozen=True, kw_only=True):
-    """Takes the minutes that begin from `start` up to, but not at, `end`."""
+    """A report on the minutes that begin from `start` up to, but not at, `end`."""
 
     start: int
     end: int
@@ -61,13 +65,15 @@ class UsageQuery(Struct, frozen=True, kw_only=True):
 
 
 class UsageRow(NamedTuple):
+    """One group in one bucket of a report."""
+
     start: int  # of the bucket
     group: dict[str, str | bool]
     counts: Counts
 
 
 class Ledger(Protocol):
-    """Every method raises OSError if the store is unreachable."""
+    """Reads stored usage. Every method raises OSError if the store is unreachable."""
 
     async def totals_since(self, start: int) -> Mapping[str, Totals]:
         """Each tenant's stored usage from a Unix time on."""
@@ -77,8 +83,10 @@ class Ledger(Protocol):
 
 
 class WritableLedger(Protocol):
-    async def add(self, writer: str, sequence: int, entries: Sequence[Entry]) -> None:
-        """Does nothing unless `sequence` is the writer's highest yet, so it is safe to repeat."""
+    """Adds and expires stored usage."""
+
+    async def add(self, writer: str, sequence: int, entries: Sequence[LedgerEntry]) -> None:
+        """Adds entries, unless the writer has used `sequence` already. So it is safe to repeat."""
 
     async def forget_before(self, time: int) -> bool:
         """Deletes some of the older rows, and says whether there may be more."""

@@ -42,6 +42,8 @@ _EXPIRE = (
 
 
 class SqlBatches(Tables):
+    """The `BatchStore` in SQL."""
+
     def __init__(self, database: Database, keeps_ledger: bool) -> None:
         super().__init__(database)
         self._keeps_ledger = keeps_ledger
@@ -102,8 +104,8 @@ class SqlBatches(Tables):
 
     @writes
     def release(self, db: Connection, owner: str, batch_id: str) -> None:
-        its = (batches.c.id == batch_id, batches.c.owner == owner)
-        db.execute(update(batches).where(*its).values(owner=None, leased_until=0))
+        ours = (batches.c.id == batch_id, batches.c.owner == owner)
+        db.execute(update(batches).where(*ours).values(owner=None, leased_until=0))
 
     @writes
     def add_lines(self, db: Connection, batch_id: str, lines: Sequence[Line]) -> None:
@@ -116,11 +118,11 @@ class SqlBatches(Tables):
         batch = _lock(db, batch_id)
         if not _is_unread(batch):
             return batch
-        its = select(func.count()).where(batch_lines.c.batch_id == batch_id)
-        bad = its.add_columns(func.sum(batch_lines.c.size)).where(batch_lines.c.state == "error")
+        count = select(func.count()).where(batch_lines.c.batch_id == batch_id)
+        bad = count.add_columns(func.sum(batch_lines.c.size)).where(batch_lines.c.state == "error")
         failed, size = db.execute(bad).one()
         status = _becoming("in_progress") if batch.status == "validating" else {}
-        return _change(db, batch, total=db.scalar(its), failed=failed, error_size=size or 0, **status)
+        return _change(db, batch, total=db.scalar(count), failed=failed, error_size=size or 0, **status)
 
     @writes
     def reject(self, db: Connection, batch_id: str, errors: str) -> None:
@@ -135,21 +137,23 @@ class SqlBatches(Tables):
 
     @writes
     def record(self, db: Connection, batch_id: str, results: Sequence[LineResult]) -> None:
-        batch, its = _lock(db, batch_id), batch_lines.c.batch_id == batch_id
+        batch = _lock(db, batch_id)
+        of_batch = batch_lines.c.batch_id == batch_id
         by_number = {result.number: result for result in results}
         states = select(batch_lines.c.number, batch_lines.c.state).where(
-            its, batch_lines.c.number.in_(by_number)
+            of_batch, batch_lines.c.number.in_(by_number)
         )
         fresh = [by_number[number] for number, state in db.execute(states) if state == "pending"]
         if not fresh:
             return
-        sums, changes = Counter[str](), []
+        sums = Counter[str]()
+        changes = []
         for number, verdict, data, entry in fresh:
             state = "output" if verdict == "completed" else "error"
             changes.append({"line": number, "state": state, "data": data, "size": len(data)})
             sums.update({verdict: 1, f"{state}_size": len(data)})
             sums.update({name: getattr(entry[1], name) for name in _TOKENS} if entry else {})
-        db.execute(update(batch_lines).where(its, batch_lines.c.number == bindparam("line")), changes)
+        db.execute(update(batch_lines).where(of_batch, batch_lines.c.number == bindparam("line")), changes)
         batch = _change(db, batch, **{name: getattr(batch, name) + more for name, more in sums.items()})
         if batch.status == "in_progress" and _is_answered(batch):
             _change(db, batch, **_becoming("finalizing"))
@@ -181,6 +185,7 @@ def _becoming(status: str) -> dict[str, Any]:
 
 
 def _ending(batch: Batch, otherwise: str) -> dict[str, Any]:
+    """The changes that end a batch: as expired, as cancelled, or else with the status `otherwise`."""
     if batch.expired_at:
         return {"status": "expired"}
     return _becoming("cancelled" if batch.status == "cancelling" else otherwise)

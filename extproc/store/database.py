@@ -16,6 +16,7 @@ from sqlalchemy import Connection, QueuePool, create_engine, event, exc, select
 from extproc.domain.storage import StoreUnavailable
 from extproc.store.drivers import Driver
 from extproc.store.migrations import migrate
+from extproc.telemetry import is_due_for_log
 
 READERS = 3
 CHECK_EVERY_SECONDS = 1
@@ -32,11 +33,15 @@ log = structlog.get_logger()
 
 @dataclass(eq=False)
 class _Call:
+    """One transaction on its way through a thread."""
+
     connection: Any = None  # the driver's, while a thread uses it
     abandoned: bool = False
 
 
 class Database:
+    """A connection pool with its threads. Every failure becomes StoreUnavailable."""
+
     def __init__(self, driver: Driver) -> None:
         self.is_up = False
         self.errors = 0
@@ -51,13 +56,13 @@ class Database:
         self._thread = threading.local()
         self._engine = create_engine(
             driver.url,
-            creator=lambda: self._note(driver.connect()),
+            creator=lambda: self._track_connection(driver.connect()),
             poolclass=QueuePool,
             pool_size=READERS + driver.writers + 1,
             hide_parameters=True,
         )
-        event.listen(self._engine, "checkout", lambda connection, *_: self._note(connection))
-        event.listen(self._engine, "checkin", lambda *_: self._note(None))
+        event.listen(self._engine, "checkout", lambda connection, *_: self._track_connection(connection))
+        event.listen(self._engine, "checkin", lambda *_: self._track_connection(None))
         if self._engine.dialect.name == "postgresql":
             event.listen(self._engine, "connect", _start_postgres_session)
 
@@ -76,7 +81,7 @@ class Database:
             raise StoreUnavailable(f"cannot use {self._driver.name}: {self.problem}")
 
     async def check(self) -> None:
-        """The first check that gets through, at the start or after an outage, also migrates."""
+        """Updates `is_up`. The first check to get through, at the start or after an outage, migrates."""
         begin = self._driver.begin_write
         try:
             await self._run(self._checker, begin, lambda db: db.scalar(select(1)), CHECK_SECONDS)
@@ -85,11 +90,13 @@ class Database:
         except StoreUnavailable as error:
             if time.monotonic() - self._wrote_at < CHECK_EVERY_SECONDS:
                 return  # busy, not down: the check waited behind writes that got through
-            self.is_up, self.problem = False, str(error)
+            self.is_up = False
+            self.problem = str(error)
             for call in self._calls:
                 self._abandon(call)
         else:
-            self.is_up, self.problem = True, ""
+            self.is_up = True
+            self.problem = ""
 
     async def keep_checking(self) -> None:
         logged = None
@@ -119,7 +126,7 @@ class Database:
             self.errors += 1
             # Only the first line: the rest may quote what was being stored.
             cause = str(getattr(error, "orig", f"no answer in {seconds} s")).partition("\n")[0]
-            if self.errors.bit_count() == 1:
+            if is_due_for_log(self.errors):
                 log.warning("a database transaction failed", error=cause, count=self.errors)
             raise StoreUnavailable(cause) from None
         finally:
@@ -135,7 +142,8 @@ class Database:
                 db.exec_driver_sql(begin)
             return work(db)
 
-    def _note(self, connection: Any) -> Any:
+    def _track_connection(self, connection: Any) -> Any:
+        """Remembers which connection this thread's call is using, so that it can be interrupted."""
         self._thread.call.connection = connection
         if connection and self._thread.call.abandoned:
             self._abandon(self._thread.call)
@@ -151,7 +159,7 @@ class Database:
 
 @asynccontextmanager
 async def opened(driver: Driver) -> AsyncIterator[Database]:
-    """For a command, which does not wait for a database to come back."""
+    """Opens a database for a command, which fails at once where a server would wait."""
     with closing(Database(driver)) as database:
         await database.check()
         database.require_up()

@@ -16,6 +16,8 @@ WAIT_SECONDS = 3  # for a connection, or for SQLite's lock
 
 
 class Sqlite:
+    """A store in one file of the data directory."""
+
     url = "sqlite://"
     writers = 1
     begin_write = "BEGIN IMMEDIATE"
@@ -48,9 +50,12 @@ class Sqlite:
 
 
 class Postgres:
+    """A store on a PostgreSQL server."""
+
     url = "postgresql+psycopg://"
     writers = 3
-    begin_write = begin_read = ""
+    begin_write = ""
+    begin_read = ""
 
     def __init__(self, url: str) -> None:
         import psycopg
@@ -76,9 +81,9 @@ class Postgres:
         return psycopg.connect(**self._settings)
 
     def interrupt(self, connection: Any) -> None:
-        """A server that hangs would not answer a request to cancel either."""
-        with socket.socket(fileno=os.dup(connection.fileno())) as line:
-            line.shutdown(socket.SHUT_RDWR)
+        """Shuts the socket, since a server that hangs would not answer a request to cancel either."""
+        with socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
 
 
 Driver = Sqlite | Postgres

@@ -18,6 +18,8 @@ BATCH_RECORD_SECONDS = 90 * DAY
 
 
 class SqlFiles(Tables):
+    """The `FileStore` in SQL."""
+
     @writes
     def append(self, db: Connection, file: File, position: int, data: bytes, quota: int) -> None:
         if position == 0:
@@ -69,8 +71,8 @@ class SqlFiles(Tables):
             db.execute(delete(batches).where(~rows.is_unfinished, ended_at < long_ago))
             return False
         if file.batch_id:
-            its = (batch_lines.c.batch_id == file.batch_id) & (batch_lines.c.state == file.line_state)
-            deleted = _delete_some(db, batch_lines, its, "sort_key", 500)
+            of_batch = (batch_lines.c.batch_id == file.batch_id) & (batch_lines.c.state == file.line_state)
+            deleted = _delete_some(db, batch_lines, of_batch, "sort_key", 500)
         else:
             deleted = _delete_some(db, file_chunks, file_chunks.c.file_id == file.id, "position", 8)
         if not deleted:

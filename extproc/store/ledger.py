@@ -6,7 +6,16 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, delete, func, literal, select
 
-from extproc.domain.ledger import HOUR, MAX_REPORT_ROWS, Counts, Entry, Totals, UsageKey, UsageQuery, UsageRow
+from extproc.domain.ledger import (
+    HOUR,
+    MAX_REPORT_ROWS,
+    Counts,
+    LedgerEntry,
+    Totals,
+    UsageKey,
+    UsageQuery,
+    UsageRow,
+)
 from extproc.domain.storage import storable
 from extproc.domain.values import Refusal
 from extproc.store.database import Tables, reads, writes
@@ -15,8 +24,10 @@ from extproc.store.schema import usage, usage_writers
 
 
 class SqlLedger(Tables):
+    """The `Ledger` and the `WritableLedger` in SQL."""
+
     @writes
-    def add(self, db: Connection, writer: str, sequence: int, entries: Sequence[Entry]) -> None:
+    def add(self, db: Connection, writer: str, sequence: int, entries: Sequence[LedgerEntry]) -> None:
         mark = {"sequence": sequence, "written_at": int(time.time())}
         advance = insert_or(db, usage_writers).values(id=writer, **mark)
         is_new = usage_writers.c.sequence < sequence
@@ -44,7 +55,8 @@ class SqlLedger(Tables):
 
     @reads
     def usage(self, db: Connection, query: UsageQuery) -> list[UsageRow]:
-        width, groups = query.bucket_seconds, [usage.c[name] for name in query.group_by]
+        width = query.bucket_seconds
+        groups = [usage.c[name] for name in query.group_by]
         start: ColumnElement[Any] = literal(query.start, BigInteger)
         if width:
             start = usage.c.minute - usage.c.minute % width
@@ -70,12 +82,13 @@ class SqlLedger(Tables):
         ]
 
 
-def add_usage(db: Connection, entries: Iterable[Entry]) -> None:
+def add_usage(db: Connection, entries: Iterable[LedgerEntry]) -> None:
+    """Adds entries to the ledger's rows, inside the caller's transaction."""
     merged: dict[UsageKey, Counts] = {}
-    for account, counts in entries:
-        merged[account] = counts.plus(merged.get(account, Counts()))
+    for key, counts in entries:
+        merged[key] = counts.plus(merged.get(key, Counts()))
     insert = insert_or(db, usage)
     sums = {name: usage.c[name] + insert.excluded[name] for name in Counts._fields}
     # Every replica locks rows in the same order, so none can deadlock.
-    if rows := [account._asdict() | counts._asdict() for account, counts in sorted(merged.items())]:
+    if rows := [key._asdict() | counts._asdict() for key, counts in sorted(merged.items())]:
         db.execute(insert.on_conflict_do_update(index_elements=UsageKey._fields, set_=sums), rows)

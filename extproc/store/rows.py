@@ -39,7 +39,8 @@ def shaped(shape: type[T], row: Row[Any]) -> T:
 def read_page(
     db: Connection, table: Table, shape: type[T], page: Page, *where: ColumnElement[bool]
 ) -> list[T]:
-    key, after = table.c.id, storable(page.after)
+    key = table.c.id
+    after = storable(page.after)
     query = select(*columns_of(table, shape)).where(*where).order_by(key if page.oldest_first else key.desc())
     if after:
         query = query.where(key > after if page.oldest_first else key < after)
@@ -51,15 +52,16 @@ def read_lines(db: Connection, batch_id: str, state: str, order: str, after: int
     # Until its statistics catch up with a new batch, PostgreSQL would sort all of the lines for each few.
     if db.dialect.name == "postgresql":
         db.exec_driver_sql("SET LOCAL enable_sort = off")
-    key, its = batch_lines.c[order], (batch_lines.c.batch_id == batch_id, batch_lines.c.state == state)
-    sizes = select(batch_lines.c.size).where(*its, key > after).order_by(key).limit(LINES_PER_READ)
+    key = batch_lines.c[order]
+    of_batch = (batch_lines.c.batch_id == batch_id, batch_lines.c.state == state)
+    sizes = select(batch_lines.c.size).where(*of_batch, key > after).order_by(key).limit(LINES_PER_READ)
     fitting = sum(total <= BYTES_PER_READ for total in accumulate(db.scalars(sizes)))
     query = sizes.with_only_columns(*(batch_lines.c[name] for name in Line._fields)).limit(max(1, fitting))
     return [Line(*row) for row in db.execute(query)]
 
 
 def check_quota(db: Connection, tenant: str, quota: int) -> None:
-    """An unfinished batch holds a copy of its input, and its results so far."""
+    """Raises Refusal past the quota. An unfinished batch counts with its input and its results so far."""
     in_files = select(func.sum(files.c.size)).where(files.c.tenant == tenant, is_unexpired())
     held = batches.c.input_size + batches.c.output_size + batches.c.error_size
     in_batches = select(func.sum(held)).where(batches.c.tenant == tenant, is_unfinished)

@@ -7,36 +7,23 @@ import structlog
 from extproc.config import LiveConfig
 from extproc.domain.values import Outcome
 from extproc.formats.excerpts import without_credentials
+from extproc.usage.outcome_fields import common_fields
 
 log = structlog.get_logger()
 
 
 def log_request(config: LiveConfig, outcome: Outcome) -> None:
-    settings, request = config.current.log, outcome.request
+    settings = config.current.log
+    request = outcome.request
     if not settings.requests:
         return
     line: dict[str, Any] = {
         "request_id": request.id,
-        "client_request_id": request.client_request_id,
-        "method": request.method,
+        **common_fields(request, outcome),
         "path": request.path,
         "operation": request.operation,
-        "tenant": request.tenant,
-        "key_name": request.key_name,
-        "requested_model": request.model,
-        "model": outcome.model,
-        "stream": request.stream,
-        "batch": request.batch,
-        "parameters": request.parameters,
-        "pool": outcome.pool,
-        "endpoint": outcome.endpoint,
         "status": outcome.status,
-        "outcome": outcome.result,
-        "error_code": outcome.error_code,
         "response_id": outcome.response_id,
-        "finish_reasons": outcome.finish_reasons,
-        "usage": outcome.usage,
-        "cost_nanos": outcome.cost,
         "queued_seconds": round(outcome.queued, 4),
         "first_token_seconds": outcome.first_token and round(outcome.first_token, 4),
         "duration_seconds": round(outcome.duration, 4),

@@ -10,17 +10,21 @@ MAX_LABEL_LENGTH = 256
 
 
 class Labels:
-    """First come, first served, up to the cap. Configured names always keep their label."""
+    """Gives the metric label for a model, a tenant or an error code.
+
+    Configured names always keep their own. Others get one until the cap is reached, and then share `other`.
+    """
 
     def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
-        self._config, self._catalog = config, catalog
+        self._config = config
+        self._catalog = catalog
         self._listed_models: set[str] = set()
         self._unlisted_models: set[str] = set()
         self._tenants: set[str] = set()
         self._errors: set[str] = set()
 
     def model(self, name: str, was_served: bool) -> str:
-        """Made-up names have a cap of their own, so that they cannot crowd out a model that pods list."""
+        """A model's label. Names that no pod lists have their own cap, so they crowd out no real model."""
         if not name:
             return UNNAMED
         if name == OTHER or name in self._listed_models or name in self._unlisted_models:

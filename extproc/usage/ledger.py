@@ -9,7 +9,7 @@ from itertools import islice
 import structlog
 
 from extproc.config import LiveConfig
-from extproc.domain.ledger import DAY, MINUTE, Counts, Entry, UsageKey, WritableLedger
+from extproc.domain.ledger import DAY, MINUTE, Counts, LedgerEntry, UsageKey, WritableLedger
 from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Outcome, Usage
 from extproc.fleet.catalog import Catalog
@@ -21,27 +21,34 @@ MAX_WAITING_ROWS = 100_000
 ROWS_PER_WRITE = 500
 MAX_UNCONFIGURED_TENANTS_A_DAY = 10_000
 # Of one request. A server's absurd count must not overflow a column and so block every later write.
-MAX_TOKENS, MAX_COST = 10**10, 10**14
+MAX_TOKENS = 10**10
+MAX_COST = 10**14
 
 log = structlog.get_logger()
 
 
 class LedgerEntryBuilder:
-    """Unlike a metric's labels, the name of a model that a pod lists is never folded into `other`."""
+    """Turns an outcome into a ledger entry, bounding the names and counts that others can choose.
+
+    Unlike a metric's label, the name of a model that a pod lists is never folded into `other`.
+    """
 
     def __init__(self, config: LiveConfig, catalog: Catalog, labels: Labels) -> None:
-        self._config, self._catalog, self._labels = config, catalog, labels
+        self._config = config
+        self._catalog = catalog
+        self._labels = labels
         self._day = 0
         self._tenants: set[str] = set()
 
-    def entry(self, outcome: Outcome) -> Entry | None:
-        """None for a request that was refused, or that we answered ourselves."""
-        request, usage = outcome.request, outcome.usage or Usage()
+    def entry(self, outcome: Outcome) -> LedgerEntry | None:
+        """The outcome's entry, or None for a request that we refused or answered ourselves."""
+        request = outcome.request
+        usage = outcome.usage or Usage()
         was_sent = outcome.usage or outcome.endpoint or request.operation != "other"
         if not was_sent or (outcome.result == "rejected" and not outcome.usage):
             return None
         served = outcome.usage is not None
-        account = UsageKey(
+        key = UsageKey(
             minute=int(request.received_at) // MINUTE * MINUTE,
             tenant=storable(self._tenant(request.tenant)),
             key_name=storable(request.key_name),
@@ -51,7 +58,7 @@ class LedgerEntryBuilder:
             source=usage.source,
             batch=request.batch,
         )
-        return account, Counts(
+        return key, Counts(
             requests=1,
             errors=int(outcome.result in ("client_error", "server_error")),
             input_tokens=min(usage.input, MAX_TOKENS),
@@ -70,22 +77,27 @@ class LedgerEntryBuilder:
         if name in self._config.current.tenants_by_name:
             return name
         if (today := int(time.time()) // DAY) != self._day:
-            self._day, self._tenants = today, set()
+            self._day = today
+            self._tenants = set()
         if len(self._tenants) < MAX_UNCONFIGURED_TENANTS_A_DAY:
             self._tenants.add(name)
         return name if name in self._tenants else OTHER
 
 
 class LedgerWriter:
-    """A write that fails is repeated unchanged, under the same number, so it counts exactly once."""
+    """Sums entries in memory and writes them to the ledger in the background.
+
+    A write that fails is repeated unchanged, under the same number, so it counts exactly once.
+    """
 
     def __init__(self, ledger: WritableLedger, entry_builder: LedgerEntryBuilder) -> None:
         self.dropped = 0
-        self._ledger, self._entry_builder = ledger, entry_builder
+        self._ledger = ledger
+        self._entry_builder = entry_builder
         self._id = os.urandom(12).hex()
         self._sequence = 0
         self._waiting: dict[UsageKey, Counts] = {}
-        self._writing: list[Entry] = []
+        self._writing: list[LedgerEntry] = []
 
     @property
     def unwritten(self) -> int:
@@ -95,11 +107,11 @@ class LedgerWriter:
         # A batch line's usage is stored with its result.
         if outcome.request.batch or (entry := self._entry_builder.entry(outcome)) is None:
             return
-        account, counts = entry
-        if account in self._waiting:
-            self._waiting[account] = counts.plus(self._waiting[account])
+        key, counts = entry
+        if key in self._waiting:
+            self._waiting[key] = counts.plus(self._waiting[key])
         elif self.unwritten < MAX_WAITING_ROWS:
-            self._waiting[account] = counts
+            self._waiting[key] = counts
         else:
             self.dropped += 1
 
@@ -113,18 +125,18 @@ class LedgerWriter:
             for _ in range(0, self.unwritten, ROWS_PER_WRITE):
                 if not self._writing:
                     oldest = list(islice(self._waiting, ROWS_PER_WRITE))
-                    self._writing = [(account, self._waiting.pop(account)) for account in oldest]
+                    self._writing = [(key, self._waiting.pop(key)) for key in oldest]
                     self._sequence += 1
                 await self._ledger.add(self._id, self._sequence, self._writing)
                 self._writing = []
 
     async def close(self) -> None:
-        """What the database will not take goes to the log, from where it can still be billed."""
+        """Writes what is left. What the database will not take is logged, so it can still be billed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
                 await self.flush()
                 while self.unwritten:
                     await asyncio.sleep(FLUSH_SECONDS)
                     await self.flush()
-        for account, counts in (*self._writing, *self._waiting.items()):
-            log.error("usage not confirmed as stored", **account._asdict(), **counts._asdict())
+        for key, counts in (*self._writing, *self._waiting.items()):
+            log.error("usage not confirmed as stored", **key._asdict(), **counts._asdict())

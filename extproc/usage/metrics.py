@@ -17,6 +17,8 @@ _PER_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0
 
 
 class UsageMetrics:
+    """Counts each outcome in Prometheus metrics."""
+
     def __init__(self, registry: CollectorRegistry, labels: Labels) -> None:
         self._labels = labels
 
@@ -53,9 +55,12 @@ class UsageMetrics:
         )
 
     def record(self, outcome: Outcome) -> None:
-        request, usage, labels = outcome.request, outcome.usage, self._labels
+        request = outcome.request
+        usage = outcome.usage
+        labels = self._labels
         served = usage is not None and outcome.status < 300
-        model, tenant = labels.model(outcome.model, served), labels.tenant(request.tenant)
+        model = labels.model(outcome.model, served)
+        tenant = labels.tenant(request.tenant)
         self._requests(model, tenant, request.operation, outcome.result).inc()
 
         requested = labels.model(request.model, served) if request.model != outcome.model else model

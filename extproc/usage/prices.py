@@ -8,7 +8,7 @@ TOKENS_PER_PRICE = 1_000_000
 
 
 def cost_of(usage: Usage, model: str, config: Config, catalog: Catalog) -> int:
-    """In nanos, rounded once for the request. An adapter without a price has its parent's."""
+    """The cost in nanos, rounded once for the request. An adapter without a price has its parent's."""
     prices = config.prices_by_model
     price = prices.get(model) or prices.get(catalog.parent_of(model) or "")
     if price is None:

@@ -9,30 +9,32 @@ from extproc.domain.values import Outcome
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
 
-BUCKET_SECONDS, BUCKETS = 4, 45
+BUCKET_SECONDS = 4
+BUCKETS = 45
 
 Dimension = Literal["model", "tenant"]
 
 
 class RecentUsage:
-    """By when requests ended. Names are capped as the metrics' labels are."""
+    """Usage by model and by tenant, in buckets of when requests ended. Names are capped as labels are."""
 
     def __init__(self, entry_builder: LedgerEntryBuilder, labels: Labels) -> None:
-        self._entry_builder, self._labels = entry_builder, labels
+        self._entry_builder = entry_builder
+        self._labels = labels
         self._buckets: deque[tuple[int, dict[tuple[Dimension, str], Counts]]] = deque(maxlen=BUCKETS)
 
     def record(self, outcome: Outcome) -> None:
         if (entry := self._entry_builder.entry(outcome)) is None:
             return
-        account, counts = entry
+        usage_key, counts = entry
         start = int(time.time()) // BUCKET_SECONDS * BUCKET_SECONDS
         if not self._buckets or self._buckets[-1][0] != start:
             self._buckets.append((start, {}))
         bucket = self._buckets[-1][1]
-        model = self._labels.model(account.model, outcome.usage is not None)
+        model = self._labels.model(usage_key.model, outcome.usage is not None)
         keys: list[tuple[Dimension, str]] = [
             ("model", model),
-            ("tenant", self._labels.tenant(account.tenant)),
+            ("tenant", self._labels.tenant(usage_key.tenant)),
         ]
         for key in keys:
             bucket[key] = counts.plus(bucket[key]) if key in bucket else counts

@@ -19,7 +19,9 @@ RECORD_BYTES = 4096
 State = Literal["all", "open", "finished", "failed"]
 
 
-class Query(Struct, frozen=True, kw_only=True):
+class RecordFilter(Struct, frozen=True, kw_only=True):
+    """Which recorded exchanges are wanted. An empty field matches all."""
+
     model: str = ""  # an alias stands for its targets
     tenant: str = ""
     id: str = ""  # ours, or the client's x-request-id
@@ -31,13 +33,15 @@ class Query(Struct, frozen=True, kw_only=True):
 
 
 class Excerpt(Body, frozen=True):
-    """What is kept of a body. Hiding a credential changes its length too, so that cannot tell of a cut."""
+    """What is kept of a body. It notes a cut itself, since hiding a credential also changes the length."""
 
     is_cut: bool = False
 
 
 @dataclass(slots=True)
-class Entry:
+class RecordedExchange:
+    """One request as the recorder keeps it. It has no outcome while it is open."""
+
     request: Request
     model: str
     prompt: Excerpt | None = None
@@ -55,12 +59,16 @@ def served_names(config: Config, model: str) -> Collection[str]:
 
 
 class Recorder:
-    """An entry lives while it is open, or is in its model's ring or in that of failures."""
+    """Keeps the open requests, the last few of each model and the last failures, within a byte budget.
+
+    An entry lives while it is open, or is in its model's ring or in the ring of failures.
+    """
 
     def __init__(self, config: LiveConfig) -> None:
         self.size = 0
-        self._config, self._previous = config, config.current
-        self._entries: OrderedDict[str, Entry] = OrderedDict()  # by when they last changed
+        self._config = config
+        self._previous = config.current
+        self._entries: OrderedDict[str, RecordedExchange] = OrderedDict()  # by when they last changed
         self._rings: dict[str, dict[str, None]] = {}
         self._failures: dict[str, None] = {}
         self._open_size = 0
@@ -71,18 +79,21 @@ class Recorder:
         if settings.per_model or settings.failures:
             # Open requests get half of the budget, so that a burst cannot push out every finished one.
             room = max(0, settings.max_bytes // 2 - self._open_size)
-            prompt = self._cut(Body(body, len(body)), room) if body else None
-            self._add(Entry(request, request.served_model, prompt))
+            prompt = self._excerpt(Body(body, len(body)), room) if body else None
+            self._add(RecordedExchange(request, request.served_model, prompt))
             self._keep_to_budget()
 
     def settle(self, outcome: Outcome) -> None:
-        config, key = self._config.current, outcome.request.id
+        config = self._config.current
+        key = outcome.request.id
         started = self._remove_entry(key)
-        entry = Entry(outcome.request, outcome.model, started.prompt if started else None, None, outcome)
+        entry = RecordedExchange(
+            outcome.request, outcome.model, started.prompt if started else None, None, outcome
+        )
         if outcome.reply or outcome.prompt:  # `log.text` alone also sets these
             entry.outcome = replace(outcome, prompt=None, reply=None)
             if outcome.reply and config.record_bodies:
-                entry.reply = self._cut(outcome.reply, config.recorder.max_bytes)
+                entry.reply = self._excerpt(outcome.reply, config.recorder.max_bytes)
         self._add(entry)
         if outcome.result != "ok":
             self._failures[key] = None
@@ -92,19 +103,20 @@ class Recorder:
         self._trim(self._failures, config.recorder.failures)
         self._keep_to_budget()
 
-    def find(self, query: Query, limit: int) -> list[Entry]:
-        """The newest that match, oldest first."""
+    def find(self, query: RecordFilter, limit: int) -> list[RecordedExchange]:
+        """The newest entries that match, oldest first."""
         found = sorted(filter(self._matcher(query), self._entries.values()), key=_arrival)
         return found[-limit:] if limit else []
 
     def clear(self, model: str) -> int:
-        return self._remove_all(self._matcher(Query(model=model, state="all")))
+        return self._remove_all(self._matcher(RecordFilter(model=model, state="all")))
 
-    def _matcher(self, query: Query) -> Callable[[Entry], bool]:
+    def _matcher(self, query: RecordFilter) -> Callable[[RecordedExchange], bool]:
         models = served_names(self._config.current, query.model)
 
-        def matches(entry: Entry) -> bool:
-            request, outcome = entry.request, entry.outcome
+        def matches(entry: RecordedExchange) -> bool:
+            request = entry.request
+            outcome = entry.outcome
             match query.state:
                 case "open" | "finished":
                     in_state = (outcome is None) == (query.state == "open")
@@ -122,7 +134,7 @@ class Recorder:
 
         return matches
 
-    def _cut(self, body: Body, room: int) -> Excerpt:
+    def _excerpt(self, body: Body, room: int) -> Excerpt:
         settings = self._config.current.recorder
         limit = min(room, settings.max_body_bytes, settings.max_bytes // 4)
         start = body.data if len(body.data) <= limit else without_media(body.data, limit)
@@ -131,18 +143,20 @@ class Recorder:
             safe[:limit], body.size, body.is_event_stream, len(start) < body.size or len(safe) > limit
         )
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: RecordedExchange) -> None:
         self._entries[entry.request.id] = entry
         self._count(entry, entry.size)
 
-    def _count(self, entry: Entry, change: int) -> None:
+    def _count(self, entry: RecordedExchange, change: int) -> None:
         self.size += change
         if entry.outcome is None:
             self._open_size += change
 
     def _trim(self, ring: dict[str, None], length: int) -> None:
+        """Shortens a ring, and removes the entries that no other ring holds."""
         while len(ring) > length:
-            del ring[key := next(iter(ring))]
+            key = next(iter(ring))
+            del ring[key]
             if key not in self._failures and key not in self._rings.get(self._entries[key].model, ()):
                 self._remove_entry(key)
 
@@ -150,7 +164,7 @@ class Recorder:
         while self.size > self._config.current.recorder.max_bytes:
             self._remove_entry(next(iter(self._entries)))
 
-    def _remove_entry(self, key: str) -> Entry | None:
+    def _remove_entry(self, key: str) -> RecordedExchange | None:
         if entry := self._entries.pop(key, None):
             self._count(entry, -entry.size)
             self._failures.pop(key, None)
@@ -160,14 +174,16 @@ class Recorder:
                 self._rings.pop(entry.model, None)
         return entry
 
-    def _remove_all(self, matches: Callable[[Entry], bool]) -> int:
+    def _remove_all(self, matches: Callable[[RecordedExchange], bool]) -> int:
         keys = [key for key, entry in self._entries.items() if matches(entry)]
         for key in keys:
             self._remove_entry(key)
         return len(keys)
 
     def _on_reload(self) -> None:
-        old, new = self._previous, self._config.current
+        """Drops what the new config has no place for: removed models and pools, and unwanted bodies."""
+        old = self._previous
+        new = self._config.current
         self._previous = new
         models = _declared_models(old) - _declared_models(new)
         pools = {pool.name for pool in old.pools} - {pool.name for pool in new.pools}
@@ -188,5 +204,5 @@ def _declared_models(config: Config) -> set[str]:
     return {*config.aliases, *(model for pool in config.pools for model in pool.models)}
 
 
-def _arrival(entry: Entry) -> float:
+def _arrival(entry: RecordedExchange) -> float:
     return entry.request.received_at

@@ -5,39 +5,26 @@ from typing import Any
 
 from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.reassembly import reassemble
-from extproc.usage.recorder import Entry, Excerpt
+from extproc.usage.outcome_fields import common_fields
+from extproc.usage.recorder import Excerpt, RecordedExchange
 
 Record = dict[str, Any]
 BODY_FIELDS = ("request", "response", "error")
 
 
-def to_record(entry: Entry, with_bodies: bool) -> Record:
-    request, outcome = entry.request, entry.outcome
+def to_record(entry: RecordedExchange, with_bodies: bool) -> Record:
+    request = entry.request
+    outcome = entry.outcome
     record: Record = {
         "id": request.id,
-        "client_request_id": request.client_request_id,
-        "model": entry.model,
-        "requested_model": request.model,
-        "method": request.method,
+        **common_fields(request, outcome),
         "url": request.path,
         "timestamp": int(request.received_at),
         "user_agent": request.user_agent,
-        "tenant": request.tenant,
-        "key_name": request.key_name,
-        "stream": request.stream,
-        "batch": request.batch,
-        "parameters": request.parameters,
         "request_bytes": request.body_bytes,
-        "outcome": outcome.result if outcome else "open",
         "status_code": outcome and outcome.status,
         "error_type": outcome and outcome.error_type,
-        "error_code": outcome and outcome.error_code,
-        "pool": outcome and outcome.pool,
-        "endpoint": outcome and outcome.endpoint,
         "pick": outcome and outcome.pick,
-        "usage": outcome and outcome.usage,
-        "cost_nanos": outcome and outcome.cost,
-        "finish_reasons": outcome and outcome.finish_reasons,
         "timings": {
             "received_at": request.received_at,
             "queued_seconds": outcome and outcome.queued,

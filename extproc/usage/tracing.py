@@ -28,7 +28,7 @@ _PARAMETERS = {
 
 
 class Spans:
-    """A span is made when its request settles. The SDK's thread sends it, from a bounded queue."""
+    """Makes a span of each outcome. The SDK's thread sends them, from a bounded queue."""
 
     def __init__(self, settings: Tracing) -> None:
         url = settings.endpoint
@@ -67,7 +67,9 @@ class Spans:
 
 
 def _attributes(outcome: Outcome, operation: str) -> dict[str, Any]:
-    request, usage, pick = outcome.request, outcome.usage, outcome.pick
+    request = outcome.request
+    usage = outcome.usage
+    pick = outcome.pick
     host, port = split_address(outcome.endpoint) if outcome.endpoint else (None, None)
     attributes = {
         "gen_ai.operation.name": operation,

@@ -63,6 +63,8 @@ def admin_app(
 
 
 class _Collected:
+    """Metrics that were already read, in the shape of a registry."""
+
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -85,7 +87,7 @@ def _authorise(request: web.Request, token: str | None, on_loopback: bool) -> No
 
 
 def _comes_from_loopback(request: web.Request) -> bool:
-    """A web page can reach loopback through the browser, by a cross-site request or by rebinding a name."""
+    """Whether Host and Origin are loopback's. A web page can make a browser call loopback too."""
     host = request.headers.get("host", "")
     try:
         local = _is_loopback(urlsplit(f"//{host}").hostname or "")

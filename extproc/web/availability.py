@@ -10,6 +10,8 @@ from extproc.domain.values import Refusal
 
 
 def while_available(routes: Iterable[web.RouteDef]) -> list[web.RouteDef]:
+    """The same routes, answering 503 while the database is down."""
+
     def guarded(handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             try:

@@ -36,7 +36,9 @@ class _Expiry(Struct):
     anchor: Literal["created_at"] = "created_at"
 
 
-class _Order(Struct):
+class _CreateBatch(Struct):
+    """The body of `POST /batches`."""
+
     input_file_id: str
     endpoint: str
     completion_window: str = "24h"
@@ -46,11 +48,16 @@ class _Order(Struct):
 
 
 class BatchesApi:
+    """The routes under `/batches`. A tenant sees only its own."""
+
     def __init__(
         self, config: LiveConfig, files: FileStore, store: BatchStore, wake: Callable[[], None]
     ) -> None:
         """`wake` tells this replica's runner that there is something to do."""
-        self._config, self._files, self._store, self._wake = config, files, store, wake
+        self._config = config
+        self._files = files
+        self._store = store
+        self._wake = wake
 
     def routes(self, prefix: str) -> list[web.RouteDef]:
         return [
@@ -62,23 +69,25 @@ class BatchesApi:
         ]
 
     async def create(self, request: web.Request) -> web.Response:
-        caller, order = caller_of(request, self._config), _read_order(await request.read())
-        file = await find_file(self._files, caller.tenant, order.input_file_id)
+        caller = caller_of(request, self._config)
+        wanted = _read_creation(await request.read())
+        file = await find_file(self._files, caller.tenant, wanted.input_file_id)
         if file.purpose != "batch":
             raise query.invalid(f"The input file's purpose is `{file.purpose}`. It must be `batch`.")
-        now, expiry = int(time.time()), order.output_expires_after
+        now = int(time.time())
+        expiry = wanted.output_expires_after
         batch = Batch(
             id=new_id("batch_"),
             tenant=caller.tenant,
             key_name=caller.key_name,
-            endpoint=order.endpoint,
+            endpoint=wanted.endpoint,
             input_file_id=file.id,
             input_size=file.size,
-            deferred=order.defer,
-            metadata=None if order.metadata is None else json.dumps(order.metadata),
+            deferred=wanted.defer,
+            metadata=None if wanted.metadata is None else json.dumps(wanted.metadata),
             output_lifetime=expiry.seconds if expiry else FILE_LIFETIME_SECONDS,
             created_at=now,
-            expires_at=None if order.defer else now + COMPLETION_WINDOW_SECONDS,
+            expires_at=None if wanted.defer else now + COMPLETION_WINDOW_SECONDS,
         )
         await self._store.create(batch, self._config.current.batches.quota_bytes)
         return self._changed(batch)
@@ -87,7 +96,7 @@ class BatchesApi:
         return await self._list(request, caller_of(request, self._config).tenant, _described)
 
     async def of_all_tenants(self, request: web.Request) -> web.Response:
-        """For the admin listener."""
+        """Lists every tenant's batches, for the admin listener."""
         return await self._list(request, None, lambda batch: _described(batch) | {"tenant": batch.tenant})
 
     async def get(self, request: web.Request) -> web.Response:
@@ -116,16 +125,16 @@ class BatchesApi:
         raise Refusal(404, "batch_not_found", "That batch does not exist.")
 
 
-def _read_order(body: bytes) -> _Order:
+def _read_creation(body: bytes) -> _CreateBatch:
     try:
-        order = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_Order)
+        wanted = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_CreateBatch)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise query.invalid(f"The request body cannot be read: {error}.") from None
-    if order.endpoint not in ENDPOINTS:
+    if wanted.endpoint not in ENDPOINTS:
         raise query.invalid(f"`endpoint` must be one of: {', '.join(ENDPOINTS)}.")
-    if order.completion_window != "24h":
+    if wanted.completion_window != "24h":
         raise query.invalid("`completion_window` must be 24h.")
-    return order
+    return wanted
 
 
 def _described(batch: Batch) -> Json:

@@ -54,8 +54,10 @@ def file_routes() -> list[web.RouteDef]:
 class ConsoleApi:
     """Usage over time, for the console's charts."""
 
-    def __init__(self, config: LiveConfig, usage: recent.RecentUsage, ledger: Ledger | None) -> None:
-        self.ask_others: AskOthers | None = None
+    def __init__(
+        self, config: LiveConfig, usage: recent.RecentUsage, ledger: Ledger | None, ask_others: AskOthers
+    ) -> None:
+        self._ask_others = ask_others
         self._config = config
         self._recent = usage
         self._ledger = ledger
@@ -64,7 +66,8 @@ class ConsoleApi:
         return msgspec.json.encode(self._recent.rows(by.decode()))
 
     async def usage(self, request: web.Request) -> web.Response:
-        span, by = request.query.get("span", ""), request.query.get("by", "")
+        span = request.query.get("span", "")
+        by = request.query.get("by", "")
         if span not in _SPANS or by not in ("model", "tenant"):
             raise Refusal(
                 400, "invalid_parameter", f"`by` is model or tenant, and `span` one of {list(_SPANS)}."
@@ -90,7 +93,8 @@ class ConsoleApi:
         return json_page(page | {"currency": config.currency, "priced": bool(config.prices)})
 
     async def _live_rows(self, by: str) -> list[UsageRow]:
-        rows, others = self._recent.rows(by), await self.ask_others(by.encode()) if self.ask_others else {}
+        rows = self._recent.rows(by)
+        others = await self._ask_others(by.encode())
         for answer in filter(None, others.values()):
             rows += msgspec.json.decode(answer, type=list[UsageRow])
         return rows

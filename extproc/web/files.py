@@ -29,9 +29,12 @@ CHUNK_SECONDS = 120
 
 
 class FilesApi:
+    """The routes under `/files`. A tenant sees only its own."""
+
     def __init__(self, config: LiveConfig, store: FileStore) -> None:
-        self._config, self._store = config, store
-        self._transfers: list[str] = []  # tenants
+        self._config = config
+        self._store = store
+        self._transfers: list[str] = []  # the tenant of each one that is under way
 
     def routes(self, prefix: str) -> list[web.RouteDef]:
         return [
@@ -57,10 +60,8 @@ class FilesApi:
         return web.json_response(_described(file))
 
     async def index(self, request: web.Request) -> web.Response:
-        tenant, limit = (
-            caller_of(request, self._config).tenant,
-            query.integer(request, "limit", 10_000, 1, 10_000),
-        )
+        tenant = caller_of(request, self._config).tenant
+        limit = query.integer(request, "limit", 10_000, 1, 10_000)
         oldest_first = query.choice(request, "order", ("asc", "desc")) == "asc"
         page = Page(limit + 1, request.query.get("after", ""), oldest_first)
         found = await self._store.newest(tenant, request.query.get("purpose", ""), page)
@@ -84,6 +85,7 @@ class FilesApi:
 
     @contextmanager
     def _transfer(self, tenant: str) -> Iterator[None]:
+        """Counts an upload or a download while it runs, or refuses it if there are too many."""
         if (
             len(self._transfers) >= MAX_TRANSFERS
             or self._transfers.count(tenant) >= MAX_TRANSFERS_OF_A_TENANT
@@ -99,7 +101,8 @@ class FilesApi:
     async def _send(self, request: web.Request, file: File) -> web.StreamResponse:
         piece, cursor = await self._store.read(file, 0)
         headers = {"content-type": "application/octet-stream", "x-content-type-options": "nosniff"}
-        response, sent = web.StreamResponse(headers=headers | {"content-length": str(file.size)}), 0
+        response = web.StreamResponse(headers=headers | {"content-length": str(file.size)})
+        sent = 0
         with suppress(OSError):  # the client left, or the database did
             await response.prepare(request)
             while piece:
@@ -116,7 +119,7 @@ class FilesApi:
         if request.content_type != "multipart/form-data":
             raise query.invalid("Send multipart/form-data, with the fields `file` and `purpose`.")
         try:
-            async with asyncio.timeout(CHUNK_SECONDS) as patience:
+            async with asyncio.timeout(CHUNK_SECONDS) as stall_timeout:
                 async for part in await request.multipart():
                     if (
                         not isinstance(part, BodyPartReader)
@@ -126,7 +129,7 @@ class FilesApi:
                         raise query.invalid("The form repeats a field, nests one, or has too many.")
                     if part.name == "file":
                         form["file"] = storable(part.filename or "upload")
-                        file = replace(file, size=await self._store_content(part, file, patience))
+                        file = replace(file, size=await self._store_content(part, file, stall_timeout))
                     else:
                         value = await _read_up_to(part, MAX_FIELD_BYTES)
                         if len(value) >= MAX_FIELD_BYTES:
@@ -144,12 +147,12 @@ class FilesApi:
             raise query.invalid(f"`purpose` must be one of: {', '.join(PURPOSES)}.")
         return replace(file, filename=form["file"], purpose=form["purpose"], expires_at=_expiry(file, form))
 
-    async def _store_content(self, part: BodyPartReader, file: File, patience: asyncio.Timeout) -> int:
+    async def _store_content(self, part: BodyPartReader, file: File, stall_timeout: asyncio.Timeout) -> int:
         size = 0
         while (chunk := await _read_up_to(part, CHUNK_BYTES)) or not size:
             _check_size(size + len(chunk))
             await self._store.append(file, size, chunk, self._config.current.batches.quota_bytes)
-            patience.reschedule(asyncio.get_running_loop().time() + CHUNK_SECONDS)
+            stall_timeout.reschedule(asyncio.get_running_loop().time() + CHUNK_SECONDS)
             size += len(chunk)
             if not chunk:
                 break
@@ -163,7 +166,7 @@ async def find_file(store: FileStore, tenant: str, file_id: str) -> File:
 
 
 async def _read_up_to(part: BodyPartReader, size: int) -> bytes:
-    """Stops at the first read that reaches the size."""
+    """Reads a form's part until it ends or at least `size` bytes have come."""
     data = bytearray()
     while len(data) < size and not part.at_eof():
         data += await part.read_chunk(CHUNK_BYTES // 4)

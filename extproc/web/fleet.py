@@ -13,6 +13,8 @@ from extproc.routing.router import Router
 
 @dataclass(frozen=True)
 class FleetView:
+    """Reads the pools, their endpoints and the queue into one JSON object."""
+
     config: LiveConfig
     fleet: Fleet
     router: Router

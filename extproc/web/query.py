@@ -23,7 +23,7 @@ def choice(request: web.Request, name: str, allowed: Collection[str], default: s
 
 
 def several(request: web.Request, name: str, allowed: Collection[str] | None = None) -> list[str]:
-    """A parameter that may be repeated. OpenAI's SDKs add brackets to its name."""
+    """The values of a parameter that may be repeated. OpenAI's SDKs add brackets to its name."""
     values = list(dict.fromkeys([*request.query.getall(name, ()), *request.query.getall(f"{name}[]", ())]))
     if allowed is not None and any(value not in allowed for value in values):
         raise invalid(f"`{name}` must be one of: {', '.join(allowed)}.")

@@ -19,7 +19,7 @@ def json_page(value: object) -> web.Response:
 
 
 def encoded(row: Json) -> msgspec.Raw:
-    """A row at a time, because a thread holds the interpreter for the whole of one call to the encoder."""
+    """Encodes one row. Encoding all at once would hold the interpreter for the whole call."""
     return msgspec.Raw(msgspec.json.encode(row))
 
 
@@ -29,7 +29,7 @@ async def json_reply(build: Callable[[], Json]) -> web.Response:
 
 
 async def list_reply(found: Sequence[T], limit: int, describe: Callable[[T], Json]) -> web.Response:
-    """`found` was asked for with one more than the limit."""
+    """One page of a list. `found` holds one more than `limit` if there is a next page."""
     shown = found[:limit]
     ends = {"first_id": shown[0].id if shown else None, "last_id": shown[-1].id if shown else None}
     page = {"object": "list", "has_more": len(found) > limit, **ends}

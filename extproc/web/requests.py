@@ -11,7 +11,7 @@ from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
 from extproc.domain.values import Refusal
 from extproc.fleet.catalog import Catalog
-from extproc.usage.recorder import Entry, Query, Recorder, served_names
+from extproc.usage.recorder import RecordedExchange, Recorder, RecordFilter, served_names
 from extproc.usage.records import BODY_FIELDS, Record, to_record
 from extproc.web.replies import json_page
 
@@ -20,24 +20,34 @@ DEFAULT_LIMIT = 100
 MAX_ANSWER_BODY_CHARACTERS = 4_000_000
 
 
-class Search(Query, frozen=True, kw_only=True):
+class Search(RecordFilter, frozen=True, kw_only=True):
+    """The query of `/requests`."""
+
     limit: Annotated[int, Meta(ge=1, le=1000)] | None = None
     bodies: bool = True
 
 
 class Question(Struct):
+    """What one replica asks the others. Like `Answer`, its fields are the wire format."""
+
     search: Search
     clear: bool = False
 
 
 class Answer(Struct):
+    """One replica's records, or how many it cleared."""
+
     records: list[Record] = []
     cleared: int = 0
 
 
 class RecorderApi:
-    def __init__(self, config: LiveConfig, catalog: Catalog, recorder: Recorder, replica: str) -> None:
-        self.ask_others: AskOthers | None = None
+    """Lists and clears the records of every replica."""
+
+    def __init__(
+        self, config: LiveConfig, catalog: Catalog, recorder: Recorder, replica: str, ask_others: AskOthers
+    ) -> None:
+        self._ask_others = ask_others
         self._config = config
         self._catalog = catalog
         self._recorder = recorder
@@ -47,6 +57,7 @@ class RecorderApi:
         return [web.get("/requests", self._get), web.delete("/requests", self._delete)]
 
     async def answer_replica(self, question: bytes) -> bytes:
+        """Answers another replica, cutting the oldest bodies so that the answer fits a Valkey message."""
         answer = await self._answer(msgspec.json.decode(question, type=Question))
         room = MAX_ANSWER_BODY_CHARACTERS
         for record in reversed(answer.records):
@@ -61,18 +72,18 @@ class RecorderApi:
         search = _read_search(request)
         if search.is_model_only and not search.model:
             raise Refusal(400, "model_required", "Name a `model`, or search by `tenant`, `id` or `state`.")
-        answers, silent = await self._ask_all(Question(search))
+        answers, unreachable = await self._ask_all(Question(search))
         records = [record for answer in answers for record in answer.records]
         records = sorted(records, key=lambda record: record["timings"]["received_at"])[-self._limit(search) :]
         if search.is_model_only and not records:
-            note = f" {len(silent)} of the replicas did not answer." if silent else ""
+            note = f" {len(unreachable)} of the replicas did not answer." if unreachable else ""
             raise Refusal(404, "no_records", f"There are no records of `{search.model[:100]}`.{note}")
         page = {
             "model": search.model or None,
             "count": len(records),
             "config": self._describe(search.model) if search.model else None,
             "records": records,
-            "unreachable_replicas": silent,
+            "unreachable_replicas": unreachable,
         }
         return json_page(page)
 
@@ -80,12 +91,13 @@ class RecorderApi:
         search = _read_search(request)
         if not (search.model and search.is_model_only):
             raise Refusal(400, "model_required", "Name the `model` to clear, and no other filter.")
-        answers, silent = await self._ask_all(Question(search, clear=True))
+        answers, unreachable = await self._ask_all(Question(search, clear=True))
         deleted = sum(answer.cleared for answer in answers)
-        return json_page({"model": search.model, "deleted": deleted, "unreachable_replicas": silent})
+        return json_page({"model": search.model, "deleted": deleted, "unreachable_replicas": unreachable})
 
     async def _ask_all(self, question: Question) -> tuple[list[Answer], list[str]]:
-        others = await self.ask_others(msgspec.json.encode(question)) if self.ask_others else {}
+        """Each replica's answer, and the names of those that gave none."""
+        others = await self._ask_others(msgspec.json.encode(question))
         answers = [msgspec.json.decode(answer, type=Answer) for answer in others.values() if answer]
         return [await self._answer(question), *answers], [name for name in others if not others[name]]
 
@@ -94,7 +106,7 @@ class RecorderApi:
         if question.clear:
             return Answer(cleared=self._recorder.clear(search.model))
 
-        def show(entries: list[Entry]) -> list[Record]:
+        def show(entries: list[RecordedExchange]) -> list[Record]:
             return [to_record(entry, search.bodies) | {"replica": self._replica} for entry in entries]
 
         return Answer(await asyncio.to_thread(show, self._recorder.find(search, self._limit(search))))
@@ -104,7 +116,8 @@ class RecorderApi:
         return search.limit or (per_model if search.is_model_only else DEFAULT_LIMIT)
 
     def _describe(self, model: str) -> dict[str, Any]:
-        config, catalog = self._config.current, self._catalog
+        config = self._config.current
+        catalog = self._catalog
         served = served_names(config, model)
         servers = [
             {
@@ -120,7 +133,8 @@ class RecorderApi:
         declared = [pool.name for pool in config.pools if not set(served).isdisjoint(pool.models)]
         pools = list(dict.fromkeys([server["pool"] for server in servers] + [*declared]))
         alias = config.aliases.get(model)
-        targets = alias.targets if alias else [{"model": model, "weight": 1}]
+        weights = [(each.full_name, each.weight) for each in alias.targets] if alias else [(model, 1)]
+        targets = [{"model": name, "weight": weight} for name, weight in weights]
         return {"pool": next(iter(pools), None), "pools": pools, "targets": targets, "servers": servers}
 
 

@@ -24,8 +24,11 @@ _COMPLETIONS = ("chat", "text_completion", "responses", "other")
 
 
 class UsageApi:
+    """Reports from the ledger."""
+
     def __init__(self, config: LiveConfig, ledger: Ledger) -> None:
-        self._config, self._ledger = config, ledger
+        self._config = config
+        self._ledger = ledger
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -44,7 +47,8 @@ class UsageApi:
             group_by=tuple(query.several(request, "group_by", DIMENSIONS)),
             only={name: values for name, values in only.items() if values},
         )
-        rows, currency = await self._ledger.usage(asked), self._config.current.currency
+        rows = await self._ledger.usage(asked)
+        currency = self._config.current.currency
         return await json_reply(
             lambda: {"currency": currency, "data": [encoded(report_row(row)) for row in rows]}
         )
@@ -86,6 +90,7 @@ class UsageApi:
         operations: Sequence[str],
         result: Callable[[Counts], Json],
     ) -> web.Response:
+        """One page of buckets in OpenAI's shape. `result` words a group's counts."""
         width, default_limit, max_limit = widths[query.choice(request, "bucket_width", widths, "1d")]
         limit = query.integer(request, "limit", default_limit, 1, max_limit)
         first = query.integer(request, "start_time", None)

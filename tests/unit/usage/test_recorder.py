@@ -4,7 +4,7 @@ import pytest
 
 from extproc.config import LiveConfig, parse_config
 from extproc.domain.values import Body, Outcome, Request
-from extproc.usage.recorder import Query, Recorder
+from extproc.usage.recorder import Recorder, RecordFilter
 from extproc.usage.records import to_record
 
 
@@ -17,9 +17,9 @@ def test_a_credential_in_a_body_is_not_held_in_memory(limit, is_cut):
     )
     body = b'{"tools":[{"authorization":"hunter2 is a long secret"}]}'
     recorder.start(request, body)
-    assert "hunter2" not in repr(recorder.find(Query(id="r"), 1))
+    assert "hunter2" not in repr(recorder.find(RecordFilter(id="r"), 1))
     recorder.settle(Outcome(request=request, result="ok", status=200, model="m", reply=Body(body, len(body))))
-    [entry] = recorder.find(Query(id="r"), 1)
+    [entry] = recorder.find(RecordFilter(id="r"), 1)
     assert "hunter2" not in repr(entry)
     record = to_record(entry, with_bodies=True)
     assert "[hidden]" in record["request"] and record["response_bytes"] == len(body)

@@ -34,7 +34,8 @@ def _copy_all(source: Sqlite, target: Connection) -> dict[str, int]:
 
 
 def _copy(table: Table, source: Connection, target: Connection) -> int:
-    count, width = 0, len(UsageKey._fields)
+    count = 0
+    width = len(UsageKey._fields)
     for rows in source.execute(select(table)).partitions(ROWS_AT_ONCE):
         if table is usage:
             add_usage(target, ((UsageKey(*row[:width]), Counts(*row[width:])) for row in rows))
