@@ -17,6 +17,12 @@ ENFORCING = {
     "tenants": [tenant("acme", *LIMITS)],
     "prices": [{"model": "llama", "input": 1, "output": 2}],
 }
+ONE_AT_A_TIME = {**ENFORCING, "admission": {"maxRequestsPerEndpoint": 1}}
+
+# As `tokens_of` and `ending_of` give them.
+REPORTED = (11, 7, "reported")
+OK = ("ok", 200, "")
+LEFT_EARLY = ("aborted", 408, "connection_closed")
 
 _USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
 
@@ -80,8 +86,11 @@ def stream_error_of(client):
     return json.loads(event.removeprefix(b"data: "))["error"]["code"]
 
 
-REPORTED = (11, 7, "reported")
-OK = ("ok", 200, "")
+async def sent(rig, *modes):
+    """A new stream whose request has been sent whole."""
+    envoy = rig.open(*modes)
+    await envoy.request(streamed_chat(), KEY)
+    return envoy
 
 
 def _event(model, **fields):

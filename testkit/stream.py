@@ -13,6 +13,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import aiohttp
+from structlog.testing import capture_logs
 
 from extproc.batch.sending import AdmittedLine, Sender
 from extproc.batch.throttle import BatchThrottle
@@ -78,6 +79,7 @@ async def running(config=None, pods=None, *, shared_limits=False):
         stack.enter_context(patch("time.monotonic", clock))
         stack.enter_context(patch("time.time", lambda: _UNIX_TIME + clock() - started))
         stack.enter_context(patch("extproc.envoy.conversation.FASTEST_CALL", Call))
+        stack.enter_context(capture_logs())  # rendering a traceback takes most of a second
         stack.callback(random.setstate, random.getstate())
         random.seed(0)
         http = await stack.enter_async_context(aiohttp.ClientSession(auto_decompress=False))

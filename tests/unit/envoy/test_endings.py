@@ -9,7 +9,9 @@ from testkit.chat import (
     ENFORCING,
     JSON,
     KEY,
+    LEFT_EARLY,
     OK,
+    ONE_AT_A_TIME,
     PROMPT_ESTIMATE,
     REPORTED,
     chat,
@@ -19,27 +21,19 @@ from testkit.chat import (
     error_of,
     events,
     length_of,
+    sent,
     stream_error_of,
-    streamed_chat,
     token,
     tokens_of,
 )
 from testkit.simulated_envoy import BUFFERED, DUPLEX, HANG_UPS, MODES, NONE, STREAMED
 from testkit.stream import POD, running
 
-ONE_AT_A_TIME = {**ENFORCING, "admission": {"maxRequestsPerEndpoint": 1}}
-LEFT_EARLY = ("aborted", 408, "connection_closed")
 LEFT_MID_RESPONSE = ("aborted", 200, "connection_closed")
 
 any_hang_up = pytest.mark.parametrize("how", HANG_UPS)
 enforceable_request = pytest.mark.parametrize("request_mode", [BUFFERED, DUPLEX])
 chunked_response = pytest.mark.parametrize("response", [STREAMED, DUPLEX])
-
-
-async def sent(rig, *modes):
-    envoy = rig.open(*modes)
-    await envoy.request(streamed_chat(), KEY)
-    return envoy
 
 
 @any_hang_up
