@@ -1,6 +1,6 @@
 """Tenants whose key is their name with a prefix."""
 
-from extproc.tenants.directory import key_digest
+from extproc.tenants.records import key_digest
 
 
 def key_of(name):

@@ -64,6 +64,9 @@ DNS_NAME_OR_EMPTY = matching("([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?")
 HOSTNAMES = list_of(matching(r"(\*\.)?[a-z0-9]([a-z0-9.-]*[a-z0-9])?"), maxItems=16)
 DURATION = matching("([0-9]{1,5}(h|m|s|ms)){1,4}")
 MERGE_TYPE = one_of("StrategicMerge", "JSONMerge", "")
+DATE_OR_TIME = matching(
+    r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]\d\d:\d\d(:\d\d)?(Z|[+-]\d\d:\d\d)?)?"
+)
 KEY_HASH = matching("sha256:[0-9a-fA-F]{64}")
 
 CHART_VALUES: dict[str, Schema] = {
@@ -161,7 +164,7 @@ def values_schema() -> Schema:
         {"oneOf": exactly_one("requests", "tokens", "spend", "concurrent")},
         {"oneOf": exactly_one("per", "concurrent")},
     ]
-    types["Key"]["properties"]["hash"] = KEY_HASH
+    types["Key"]["properties"] |= {"hash": KEY_HASH, "expires": DATE_OR_TIME}
     types["Tenant"]["properties"]["keys"] = list_of({"anyOf": [KEY_HASH, {"$ref": "#/definitions/Key"}]})
     types["Tls"]["properties"]["secretName"] = NAME
     types["Tls"]["dependencies"] = {

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Literal
@@ -15,6 +16,8 @@ from extproc.domain.address import split_address
 
 MIB = 1024 * 1024
 DEFAULT_NAME = "default"
+MAX_AMOUNT = 10**6
+MAX_LABELS = 16
 # A name, not an address: Envoy Gateway checks a certificate only against a name.
 PROVIDER_URL = r"https://([a-z0-9-]{1,63}\.)*[a-z][a-z0-9-]{0,62}(:[0-9]{1,5})?(/[A-Za-z0-9._~%:@/-]*)?"
 
@@ -26,6 +29,9 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 # Pool names become Envoy cluster names, file names and header values.
 PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
 TenantName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,128}\Z")]
+LabelName = Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,62}\Z")]
+LabelValue = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{0,256}\Z")]
+AuthMode = Literal["keys", "header", "none"]
 Period = Literal["minute", "hour", "day", "month"]
 # Capitals only, so that a key pasted in place of its variable's name is refused, and never printed.
 VariableName = Annotated[str, Meta(pattern=r"^[A-Z_][A-Z0-9_]{0,127}\Z")]
@@ -51,8 +57,10 @@ def _require_one_of(**choices: object) -> None:
 
 
 def _require_amounts(*amounts: Decimal | None) -> None:
-    if any(amount is not None and not (amount.is_finite() and 0 <= amount <= 10**6) for amount in amounts):
-        raise ValueError("an amount of money must be between 0 and 1000000")
+    if any(
+        amount is not None and not (amount.is_finite() and 0 <= amount <= MAX_AMOUNT) for amount in amounts
+    ):
+        raise ValueError(f"an amount of money must be between 0 and {MAX_AMOUNT}")
 
 
 class Upstream(Section, frozen=True, kw_only=True):
@@ -172,7 +180,7 @@ class Price(Section, frozen=True):
         _require_amounts(self.input, self.output, self.cached_input)
 
 
-class Limit(Section, frozen=True):
+class Limit(Section, frozen=True, omit_defaults=True):
     requests: Count | None = None
     tokens: Count | None = None
     spend: Decimal | None = None
@@ -192,33 +200,77 @@ class Limit(Section, frozen=True):
 class Key(Section, frozen=True):
     hash: str
     name: TenantName | None = None
+    expires: str | None = None
+    limits: tuple[Limit, ...] = ()
 
     def __post_init__(self) -> None:
         # The message leaves the value out: it may be a key pasted by mistake.
         if not re.fullmatch(r"sha256:[0-9a-fA-F]{64}", self.hash):
             raise ValueError("a key must be `sha256:` and 64 hex digits, as `extproc key` prints it")
+        if self.expires is not None:
+            _unix_time(self.expires)
+
+    @property
+    def digest(self) -> str:
+        return self.hash.removeprefix("sha256:").lower()
+
+    @property
+    def id(self) -> str:
+        """A key without a name goes by the start of its digest."""
+        return self.name or self.digest[:8]
+
+    @property
+    def expires_at(self) -> int | None:
+        return None if self.expires is None else _unix_time(self.expires)
 
 
-class TenantRules(Section, frozen=True, kw_only=True):
+def _unix_time(text: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(
+            "`expires` must be a date or time, such as 2027-03-01 or 2027-03-01T12:00Z"
+        ) from None
+    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+
+
+class TenantRules(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """The store leaves defaults out, so that an older release can read rules that use nothing new."""
+
     priority: int = 0
     limits: tuple[Limit, ...] = ()
     models: tuple[Name, ...] | None = None
+    denied_models: tuple[Name, ...] = ()
     suspended: bool = False
     providers: tuple[PoolName, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.models is not None and self.denied_models:
+            raise ValueError("set `models` or `deniedModels`, not both")
 
-class Tenant(TenantRules, frozen=True):
+
+class NamedTenant(TenantRules, frozen=True):
+    """What the config file and the admin API both say of a tenant."""
+
     name: TenantName
+    labels: Annotated[dict[LabelName, LabelValue], Meta(max_length=MAX_LABELS)] = {}
+
+    @property
+    def rules(self) -> TenantRules:
+        return TenantRules(**{name: getattr(self, name) for name in TenantRules.__struct_fields__})
+
+
+class Tenant(NamedTenant, frozen=True):
     keys: tuple[str | Key, ...] = ()
 
     def __post_init__(self) -> None:
-        self.key_names()
+        super().__post_init__()
+        _require_unique("key hash", (key.digest for key in self.full_keys))
 
-    def key_names(self) -> list[tuple[str, str]]:
-        """Each key's hex digest and name. A key without a name goes by the start of its digest."""
-        keys = [Key(key) if isinstance(key, str) else key for key in self.keys]
-        digests = [key.hash.removeprefix("sha256:").lower() for key in keys]
-        return [(digest, key.name or digest[:8]) for digest, key in zip(digests, keys, strict=True)]
+    @cached_property
+    def full_keys(self) -> tuple[Key, ...]:
+        """`keys`, where a hash may stand alone, all in the long form."""
+        return tuple(Key(key) if isinstance(key, str) else key for key in self.keys)
 
 
 class Requests(Section, frozen=True):
@@ -305,6 +357,7 @@ class Config(Section, frozen=True):
     pools: tuple[Pool, ...] = ()
     providers: tuple[Provider, ...] = ()
     models: tuple[Alias, ...] = ()
+    auth: AuthMode | None = None
     tenants: tuple[Tenant, ...] = ()
     tenant_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")] | None = None
     tenant_defaults: TenantRules = TenantRules()
@@ -345,12 +398,21 @@ class Config(Section, frozen=True):
         _require_unique("alias", (alias.name for alias in self.models))
         _require_unique("tenant", (tenant.name for tenant in self.tenants))
         _require_unique("priced model", (price.model for price in self.prices))
-        _require_unique("key hash", (digest for tenant in self.tenants for digest, _ in tenant.key_names()))
-        if self.tenant_header and self.keys:
-            raise ValueError("tenants come from `keys` or from `tenantHeader`, not both")
+        _require_unique("key hash", (key.digest for tenant in self.tenants for key in tenant.full_keys))
+        self._require_one_way_to_identify()
         for address in (self.listen, self.grpc_listen, self.api_listen, self.admin_listen):
             split_address(address)
         self._require_known_providers()
+
+    def _require_one_way_to_identify(self) -> None:
+        if self.tenant_header and self._has_keys:
+            raise ValueError("tenants come from `keys` or from `tenantHeader`, not both")
+        if self._has_keys and self.auth_mode != "keys":
+            raise ValueError(f"`auth: {self.auth}` would never ask for the tenants' `keys`")
+        if bool(self.tenant_header) != (self.auth_mode == "header"):
+            raise ValueError("`auth: header` and `tenantHeader` go together")
+        if self.auth == "keys" and self.meter_only:
+            raise ValueError("`auth: keys` cannot keep anyone out with `meterOnly`, which never refuses")
 
     def _require_known_providers(self) -> None:
         named = {f"the alias `{alias.name}`": alias.providers for alias in self.models}
@@ -377,7 +439,7 @@ class Config(Section, frozen=True):
     @cached_property
     def keys(self) -> dict[str, tuple[Tenant, str]]:
         """The tenant and the key's name for each key digest."""
-        return {digest: (tenant, name) for tenant in self.tenants for digest, name in tenant.key_names()}
+        return {key.digest: (tenant, key.id) for tenant in self.tenants for key in tenant.full_keys}
 
     @cached_property
     def tenants_by_name(self) -> dict[str, Tenant]:
@@ -399,8 +461,17 @@ class Config(Section, frozen=True):
         return frozenset((*self.aliases, *self.prices_by_model, *targets, *pooled))
 
     @cached_property
+    def _has_keys(self) -> bool:
+        return any(tenant.keys for tenant in self.tenants)
+
+    @cached_property
+    def auth_mode(self) -> AuthMode:
+        """`auth`, or else what follows from the other settings."""
+        return self.auth or ("header" if self.tenant_header else "keys" if self._has_keys else "none")
+
+    @property
     def identifies_tenants(self) -> bool:
-        return bool(self.keys or self.tenant_header)
+        return self.auth_mode != "none"
 
     @cached_property
     def enforcing(self) -> bool:
@@ -410,11 +481,10 @@ class Config(Section, frozen=True):
     @property
     def unreachable_tenants(self) -> list[str]:
         """Those that no request can be identified as, so that their limits never apply."""
-        if self.tenant_header:
+        if self.auth_mode == "header":
             return []
-        return [
-            each.name for each in self.tenants if not each.keys and (self.keys or each.name != DEFAULT_NAME)
-        ]
+        keyless = (tenant.name for tenant in self.tenants if not tenant.keys)
+        return [name for name in keyless if self.auth_mode == "keys" or name != DEFAULT_NAME]
 
     def rules_for(self, tenant: str) -> TenantRules:
         return self.tenants_by_name.get(tenant, self.tenant_defaults)

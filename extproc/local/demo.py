@@ -18,7 +18,7 @@ from extproc.local.demo_traffic import ALIAS, LARGE, SMALL, TENANTS, Traffic, ke
 from extproc.local.simulated import SimulatedServer
 from extproc.local.up import up
 from extproc.telemetry import LogWriter
-from extproc.tenants.directory import key_digest
+from extproc.tenants.records import key_digest
 
 FIRST_REQUESTS = 40
 SENDERS = 3

@@ -15,9 +15,15 @@ class Principal(Struct, frozen=True):
     key_limits: tuple[Limit, ...] = ()
     tenant_name: str = ""  # for people to read; nothing is keyed by it
 
+    @property
+    def is_confined(self) -> bool:
+        """Whether there is any model that it may not use."""
+        return self.rules.models is not None or bool(self.rules.denied_models)
+
     def may_use(self, model: str) -> bool:
         """`model` is the name that a client asks for, which may be an alias."""
-        return self.rules.models is None or model in self.rules.models
+        allowed = self.rules.models
+        return model not in self.rules.denied_models if allowed is None else model in allowed
 
     def check_not_suspended(self) -> None:
         if self.rules.suspended:

@@ -213,6 +213,28 @@ def test_bad_values_are_refused_with_the_cause(values, cause):
         Chart(**values)
 
 
+def test_auth_by_keys_fails_closed_with_no_tenants():
+    chart = Chart(auth="keys", **VOLUME)
+    assert chart.config.auth == "keys"
+    assert chart.spec("EnvoyExtensionPolicy")["extProc"][0]["failOpen"] is False
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"auth": "keys", "mode": "meter"}, "cannot keep anyone out"),
+        ({"auth": "none", "tenants": [{"name": "acme", "keys": [KEY]}]}, "would never ask"),
+        ({"auth": "header"}, "go together"),
+        ({"auth": "keys", "tenantHeader": "x-team"}, "go together"),
+        ({"tenants": [{"name": "acme", "models": [], "deniedModels": ["m"]}]}, "not both"),
+        ({"tenants": [{"name": "acme", "keys": [{"hash": KEY, "expires": "soon"}]}]}, "expires"),
+    ],
+)
+def test_contradictions_about_who_may_call_are_refused(values, cause):
+    with pytest.raises(CommandFailed, match=cause):
+        Chart(**values)
+
+
 def test_each_step_of_a_rollout_adds_only_what_it_needs():
     tenants = [{"name": "acme", "keys": [KEY]}]
     shadow, meter, steer = (Chart(mode=mode, tenants=tenants) for mode in ("shadow", "meter", "steer"))

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from extproc.cli import app
 from extproc.local.children import free_address
-from extproc.tenants.directory import key_digest
+from extproc.tenants.records import key_digest
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Envoy, Sidecar, pool, processor_of
 

@@ -16,6 +16,8 @@ from extproc.config.schema import MIB
 from testkit.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Their keys are those of another setting.
+DOCUMENTED_WHOLE = ("tenantDefaults", "tenants[].keys[].limits")
 
 
 def table(page):
@@ -35,8 +37,10 @@ def settings(shape, path=""):
     elif isinstance(shape, msgspec.inspect.StructType):
         for field in shape.fields:
             name = f"{path}.{field.encode_name}".lstrip(".")
-            inner = list(settings(field.type, name)) if name != "tenantDefaults" else []
-            yield from inner or [(name, field.default)]
+            inner = list(settings(field.type, name)) if name not in DOCUMENTED_WHOLE else []
+            yield from inner or [
+                (name, field.default if field.default_factory is msgspec.NODEFAULT else None)
+            ]
 
 
 def spell(default):

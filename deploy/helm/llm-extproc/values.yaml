@@ -27,6 +27,7 @@ pools: []
 providers: []
 #  - {name: openai, url: "https://api.openai.com/v1", apis: [chat], apiKey: {secretName: openai, key: key}}
 models: []
+# `auth: keys` keeps the gateway closed even with no tenant here, for keys that the admin API makes.
 tenants: []
 requests:
   maxBodyBytes: 33554432  # also Envoy's request buffer

@@ -12,7 +12,7 @@
 {{- define "extproc.enforcing" -}}
 {{- $limited := (.Values.tenantDefaults | default dict).limits -}}
 {{- range .Values.tenants }}{{ $limited = or $limited .limits }}{{ end -}}
-{{- $guarded := or (include "extproc.hasKeys" .) .Values.tenantHeader .Values.prices $limited -}}
+{{- $guarded := or (eq (.Values.auth | default "") "keys") (include "extproc.hasKeys" .) .Values.tenantHeader .Values.prices $limited -}}
 {{- if and $guarded (has .Values.mode (list "steer" "picker")) (not .Values.meterOnly) }}true{{ end -}}
 {{- end -}}
 
@@ -39,7 +39,7 @@
 {{/* The sidecar's file. Secrets go to it as variables instead. */}}
 {{- define "extproc.config" -}}
 {{- $config := pick (toJson .Values | fromJson)
-      "models" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
+      "models" "auth" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
       "debugHeaders" "recordBodies" "requests" "routing" "admission" "metrics" "log" "recorder" "ledger" "batches"
       "tracing" "tls" "kubernetes" "drain" -}}
 {{- range $list := list "pools" "providers" -}}
@@ -86,6 +86,7 @@
   {{- $_ := set $hashes (lower $hash) true -}}
 {{- end }}{{ end -}}
 {{- if and .Values.tenantHeader $hashes }}{{ fail "Tenants come from keys or from tenantHeader, not both." }}{{ end -}}
+{{- include "extproc.checkAuth" . -}}
 {{- if and (include "extproc.severalReplicas" .) (include "extproc.usesVolume" .) (not .Values.database) -}}
   {{- fail "With several replicas on SQLite, each would hold a part of the ledger and the batches. Set database to a PostgreSQL URL, and turn persistence off." -}}
 {{- end -}}
@@ -99,6 +100,19 @@
   {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
 {{- end -}}
 {{- if ne .Values.mode "picker" }}{{ include "extproc.checkGateway" . }}{{ end -}}
+{{- end -}}
+
+{{- define "extproc.checkAuth" -}}
+{{- with .Values.auth -}}
+  {{- if and (ne . "keys") (include "extproc.hasKeys" $) }}{{ fail (printf "auth: %s would never ask for the tenants' keys." .) }}{{ end -}}
+  {{- if ne (eq . "header") (not (empty $.Values.tenantHeader)) }}{{ fail "auth: header and tenantHeader go together." }}{{ end -}}
+  {{- if and (eq . "keys") (not (include "extproc.enforcing" $)) -}}
+    {{- fail "auth: keys cannot keep anyone out in a mode that never refuses. Use mode steer or picker, without meterOnly." -}}
+  {{- end -}}
+{{- end -}}
+{{- range append (.Values.tenants | default list) (.Values.tenantDefaults | default dict) -}}
+  {{- if and (kindIs "slice" .models) .deniedModels }}{{ fail "A tenant takes models or deniedModels, not both." }}{{ end -}}
+{{- end -}}
 {{- end -}}
 
 {{/* Pools' and providers' keys, and whatever names a provider. */}}
