@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,10 +14,11 @@ import psutil
 from bench.overhead.pods import MODEL
 from extproc.local import bootstrap
 from extproc.local.children import free_address
-from testkit.product import Envoy, Sidecar, client_for, processor_of
+from testkit.product import EXTPROC, Envoy, Sidecar, client_for, processor_of
 from testkit.waiting import wait_for
 
 ENVOY, FLOOR, OURS, SGLANG, EXTERNAL = "Envoy alone", "floor", "llm-extproc", "sglang-router", "external"
+BASELINE = "baseline"  # llm-extproc at an earlier commit
 ALIAS = "alias"
 
 
@@ -47,20 +48,29 @@ def background(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def start(name: str, pods: list[str], external: External | None) -> Iterator[Subject]:
+def start(
+    name: str, pods: list[str], external: External | None, command: Sequence[str] = EXTPROC
+) -> Iterator[Subject]:
+    """`command` runs llm-extproc, where that is the subject."""
     with ExitStack() as stack:
-        subject = _start_sglang(stack, pods) if name == SGLANG else _start_envoy(stack, name, pods, external)
+        if name == SGLANG:
+            subject = _start_sglang(stack, pods)
+        else:
+            subject = _start_envoy(stack, name, pods, external, command)
         with closing(client_for(subject.address)) as client:
             wait_for(lambda: _answers(client), 120, f"{name} to answer")
         yield subject
 
 
-def _start_envoy(stack: ExitStack, name: str, pods: list[str], external: External | None) -> Subject:
+def _start_envoy(
+    stack: ExitStack, name: str, pods: list[str], external: External | None, command: Sequence[str]
+) -> Subject:
     processor: Any = SimpleNamespace(grpc_address=free_address(), api_address=free_address(), config={})
     pid = None
-    if name == OURS:
+    if name in (OURS, BASELINE):
         alias = {"name": ALIAS, "targets": [{"model": MODEL}]}
-        processor = Sidecar({"pools": [{"name": "default", "endpoints": pods}], "models": [alias]})
+        config = {"pools": [{"name": "default", "endpoints": pods}], "models": [alias]}
+        processor = Sidecar(config, command=command)
         pid = stack.enter_context(closing(processor)).process.pid
     elif name == FLOOR:
         pid = stack.enter_context(background("bench.overhead.floor", processor.grpc_address)).pid
