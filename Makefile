@@ -18,9 +18,10 @@ $(UV):
 demo: setup
 	$(BIN)/extproc demo $(ARGS)
 
+# In the order of their paths, so that the long end-to-end files start first and the short ones fill the end.
 test: setup
 	@scripts/install-tools || echo "Going on without them: tests whose programs are missing will skip."
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-unit: setup
 	$(BIN)/pytest tests/unit -m "not postgres" $(ARGS)

@@ -64,6 +64,12 @@ def of_release_1(*kinds):
     return {line for line in lines if line.split()[0] in kinds}
 
 
+def assert_none_gone(released, shown):
+    assert released
+    gone = sorted(released.difference(shown))
+    assert not gone, "\n".join(["release 1 had:", *gone])
+
+
 def command_line(output_of, words=()):
     """Each command, flag and flag's variable, from the help pages. `output_of(*arguments)` runs `extproc`."""
     page = re.sub(r"\x1b\[[\d;]*m", "", output_of(*words, "--help"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testkit.interfaces import of_release_1, while_serving
+from testkit.interfaces import assert_none_gone, of_release_1, while_serving
 from testkit.product import EXTPROC
 
 
@@ -13,6 +13,4 @@ def shown():
 
 @pytest.mark.parametrize("kind", ["route", "header", "refusal", "metric", "log", "valkey", "wire"])
 def test_no_released_interface_is_gone(shown, kind):
-    released = of_release_1(kind)
-    gone = sorted(released - shown)
-    assert released and not gone, "\n".join(gone)
+    assert_none_gone(of_release_1(kind), shown)

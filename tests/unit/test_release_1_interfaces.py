@@ -7,7 +7,14 @@ from importlib.metadata import entry_points
 import pytest
 import yaml
 
-from testkit.interfaces import HELP_COLUMNS, RELEASE_1_DATA, command_line, helm_values, of_release_1
+from testkit.interfaces import (
+    HELP_COLUMNS,
+    RELEASE_1_DATA,
+    assert_none_gone,
+    command_line,
+    helm_values,
+    of_release_1,
+)
 from testkit.programs import ROOT
 
 
@@ -30,12 +37,12 @@ def extproc(monkeypatch, capsys):
 
 def test_commands_flags_and_their_variables_remain(extproc):
     released = of_release_1("command", "flag", "variable")
-    assert released and not released - set(command_line(extproc))
+    assert_none_gone(released, command_line(extproc))
 
 
 def test_helm_values_remain():
     released = of_release_1("value")
-    assert released and not released - set(helm_values(ROOT))
+    assert_none_gone(released, helm_values(ROOT))
 
 
 @pytest.mark.parametrize("name", ["config-with-keys.yaml", "config-with-header.yaml"])
@@ -48,4 +55,4 @@ def test_error_codes_and_other_names_remain():
     spelled = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     groups = yaml.safe_load((RELEASE_1_DATA / "names.yaml").read_text())
     released = {name for names in groups.values() for name in names}
-    assert released and not released - spelled
+    assert_none_gone(released, spelled)
