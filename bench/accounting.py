@@ -55,7 +55,7 @@ async def microseconds(job: Callable[[Outcome], Awaitable[None] | None]) -> floa
 async def main() -> None:
     config = LiveConfig(parse_config(CONFIG))
     catalog = Catalog(config, Fleet())
-    labels, recorder = Labels(config, catalog), Recorder(config)
+    labels, recorder = Labels(config, catalog), Recorder(config, catalog)
     limiter = Limiter(config, Meters(config), lambda *_: None)
     principal = Principal("acme", rules=config.current.tenant_defaults)
 

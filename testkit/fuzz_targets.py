@@ -13,13 +13,13 @@ from extproc.batch.reader import BadInput, InputReader
 from extproc.config import Config, ConfigError, parse_config
 from extproc.domain.address import split_address
 from extproc.exchange.response_tracker import ResponseTracker
-from extproc.exchange.rewriting import rewrite_request
-from extproc.fleet.engines import read_load
+from extproc.exchange.rewriting import rewrite_body
+from extproc.fleet.engines import engine_named, read_load
 from extproc.formats.apis import canonical_path, find_api
+from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reassembly import reassemble
-from extproc.formats.reply import Edits
 from extproc.formats.request import ParsedRequest, read_request
 from testkit.captures import CAPTURES, cut, load_captures
 
@@ -45,7 +45,9 @@ def request(data: bytes) -> None:
     msgspec.json.encode([ask.model, ask.parameters, ask.previous_response_id])
     if isinstance(document, dict) and ask.model:
         edited = json.loads(
-            rewrite_request(data, APIS[0], ask, "served", "", Config(), True)[0].decode("utf-8-sig")
+            rewrite_body(data, APIS[0], ask, "served", engine_named(""), Config(), True)[0].decode(
+                "utf-8-sig"
+            )
         )
         for each in (document, edited):
             each.pop("stream_options", None)
@@ -55,7 +57,11 @@ def request(data: bytes) -> None:
 def reply(data: bytes) -> None:
     """Cuts change nothing, and with no edits every byte gets through."""
     for api in APIS:
-        for edits in (Edits(), Edits(hide_usage=True, hide_running_usage=True), Edits("alias")):
+        for edits in (
+            ResponseEdits(),
+            ResponseEdits(hide_usage=True, hide_running_usage=True),
+            ResponseEdits("alias"),
+        ):
             results = []
             for chunks in ([data], _cut_somewhere(data)):
                 watch = ResponseTracker(api, ParsedRequest(), 200, {}, edits, 0)
@@ -63,7 +69,7 @@ def reply(data: bytes) -> None:
                 assert watch.problem != "fault"
                 assert edits or out.startswith(data)
                 # Whether an event of broken JSON gets its alias back depends on the cuts.
-                results.append((None if edits.alias else out, watch.usage(), watch.verdict()))
+                results.append((None if edits.alias else out, watch.usage(), watch.ending()))
                 msgspec.json.encode(results[-1])
             assert results[0] == results[1], results
 

@@ -8,7 +8,6 @@ import asyncio
 import json
 import random
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -20,16 +19,20 @@ from extproc.batch.throttle import BatchThrottle
 from extproc.config import LiveConfig
 from extproc.config.loading import parse_config
 from extproc.domain.batches import Batch, Line
-from extproc.envoy.call import Call
-from extproc.envoy.conversation import converse
-from extproc.exchange.gateway import Gateway
+from extproc.envoy.body_budget import BodyBudget
+from extproc.envoy.grpcio_call import PublicCall
+from extproc.envoy.stream import serve_stream
+from extproc.exchange.billing import Billing
 from extproc.exchange.outcomes import OutcomeBus
+from extproc.exchange.pipeline import RequestPipeline
+from extproc.exchange.resolver import Resolver
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Member
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.router import Router
 from extproc.telemetry import Faults
+from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.usage.limits import Limiter
@@ -45,12 +48,12 @@ _TICK_SECONDS = 0.025
 _UNIX_TIME = 1_800_000_000  # the start of an hour, so that no test meets the end of a limit's window
 _FAULT_SITES = {
     "identify": "extproc.tenants.directory.TenantDirectory.identify",
-    "parse": "extproc.exchange.exchange.read_request",
+    "parse": "extproc.exchange.pipeline.read_request",
     "reserve": "extproc.usage.limits.Limiter.reserve",
     "pick": "extproc.routing.router.Router.place",
-    "rewrite": "extproc.exchange.exchange.rewrite_request",
+    "rewrite": "extproc.exchange.pipeline.rewrite_body",
     "read response": "extproc.exchange.response_tracker.ResponseTracker.feed",
-    "price": "extproc.exchange.exchange.cost_of",
+    "price": "extproc.exchange.billing.cost_of",
     "ledger": "extproc.usage.ledger.LedgerEntryBuilder.entry",
 }
 
@@ -78,7 +81,6 @@ async def running(config=None, pods=None, *, shared_limits=False):
     async with AsyncExitStack() as stack:
         stack.enter_context(patch("time.monotonic", clock))
         stack.enter_context(patch("time.time", lambda: _UNIX_TIME + clock() - started))
-        stack.enter_context(patch("extproc.envoy.conversation.FASTEST_CALL", Call))
         stack.enter_context(capture_logs())  # rendering a traceback takes most of a second
         stack.callback(random.setstate, random.getstate())
         random.seed(0)
@@ -113,9 +115,22 @@ class Rig:
         faults = Faults()
         bus = OutcomeBus(faults)
         builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog))
-        self._gateway = Gateway(self._config, self._fleet, catalog, router, admission, limiter, bus, faults)
+        self._budget = BodyBudget(self._config)
+        self._pipeline = RequestPipeline(
+            config=self._config,
+            tenants=TenantDirectory(self._config),
+            fleet=self._fleet,
+            catalog=catalog,
+            resolver=Resolver(self._config, self._fleet, catalog, router.responses),
+            billing=Billing(self._config, catalog),
+            limiter=limiter,
+            router=router,
+            admission=admission,
+            outcomes=bus,
+            faults=faults,
+        )
         self._throttle = BatchThrottle(self._config, catalog, router, admission)
-        self._sender = Sender(self._gateway, http, self._throttle, builder)
+        self._sender = Sender(self._pipeline, http, self._throttle, builder)
         bus.subscribe_to_arrivals(self._throttle.note_arrival)
         bus.subscribe_to_arrivals(lambda request, body: self._arrivals.append(request))
         bus.subscribe(lambda outcome: self._entries.append(builder.entry(outcome)))
@@ -136,7 +151,7 @@ class Rig:
 
     def open(self, *modes, **options):
         """A new stream. The arguments are SimulatedEnvoy's."""
-        self._streams.append(SimulatedEnvoy(partial(converse, self._gateway), *modes, **options))
+        self._streams.append(SimulatedEnvoy(self._serve, *modes, **options))
         return self._streams[-1]
 
     def run_line(self, body, *, tenant="default", path="/v1/chat/completions", avoid=""):
@@ -179,18 +194,18 @@ class Rig:
     @property
     def faults(self):
         """How many of its own faults the product has counted."""
-        self._gateway.outcomes.flush()
-        return self._gateway.faults.internal.total()
+        self._pipeline.outcomes.flush()
+        return self._pipeline.faults.internal.total()
 
     @property
     def outcomes(self):
-        self._gateway.outcomes.flush()
+        self._pipeline.outcomes.flush()
         return list(self._outcomes)
 
     @property
     def ledger(self):
         """The counts that the ledger would add for the outcomes so far."""
-        self._gateway.outcomes.flush()
+        self._pipeline.outcomes.flush()
         return [counts for _, counts in filter(None, self._entries)]
 
     @property
@@ -202,21 +217,21 @@ class Rig:
     def leases(self):
         """Open requests by address."""
         return {
-            endpoint.address: count for endpoint, count in self._gateway.router.inflight().items() if count
+            endpoint.address: count for endpoint, count in self._pipeline.router.inflight().items() if count
         }
 
     @property
     def held(self):
         """Whatever requests hold now. What is zero is left out."""
-        gateway = self._gateway
+        pipeline = self._pipeline
         counts = {
-            "open": gateway.outcomes.open_requests,
+            "open": pipeline.outcomes.open_requests,
             "leases": sum(self.leases.values()),
-            "load": sum(gateway.router.status(endpoint).requests for endpoint in self._fleet.endpoints),
-            "queued": gateway.admission.queued,
-            "queued_bytes": gateway.admission.queued_bytes,
+            "load": sum(pipeline.router.status(endpoint).requests for endpoint in self._fleet.endpoints),
+            "queued": pipeline.admission.queued,
+            "queued_bytes": pipeline.admission.queued_bytes,
             "reserved": sum(abs(meter.held) for meter in self._meters),
-            "buffered_bytes": gateway.buffered_bytes,
+            "buffered_bytes": self._budget.reserved_bytes,
             "lines": self._throttle.lines,
         }
         return {name: count for name, count in counts.items() if count}
@@ -236,6 +251,9 @@ class Rig:
         assert len(settled) == len(self._arrivals)
         assert self._has_injected_fault or not self.faults
 
+    async def _serve(self, context):
+        await serve_stream(PublicCall(context), self._pipeline, self._budget)
+
     def _parse(self, config):
         return parse_config(json.dumps({"pools": [self._pool], **config}).encode())
 
@@ -250,7 +268,7 @@ class Rig:
     async def _tick(self):
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._gateway.admission.tick()
+            self._pipeline.admission.tick()
 
     async def _try_line(self, batch, line, avoid):
         attempt = await self._sender.place(batch, line, avoid)

@@ -26,7 +26,7 @@ def add_outcome_readers(context: AppContext) -> None:
 
 
 def _add_recorder(context: AppContext) -> None:
-    recorder = Recorder(context.config)
+    recorder = Recorder(context.config, context.catalog)
     context.outcomes.subscribe_to_arrivals(recorder.start)
     context.outcomes.subscribe(recorder.settle)
     help = "What the recorder holds, as counted against recorder.maxBytes."

@@ -12,9 +12,7 @@ from extproc.app.storage import NO_STORE, keep_tidy, refuse_routes
 from extproc.batch.runner import Runner
 from extproc.batch.sending import Sender
 from extproc.batch.throttle import BatchThrottle
-from extproc.exchange.gateway import Gateway
-from extproc.routing.admission import Admission
-from extproc.routing.router import Router
+from extproc.exchange.pipeline import RequestPipeline
 from extproc.telemetry import export_value
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.web.availability import while_available
@@ -33,9 +31,7 @@ log = structlog.get_logger()
 def add_batches(
     context: AppContext,
     database: "Database | None",
-    gateway: Gateway,
-    router: Router,
-    admission: Admission,
+    pipeline: RequestPipeline,
     entry_builder: LedgerEntryBuilder,
 ) -> None:
     config = context.config
@@ -48,8 +44,8 @@ def add_batches(
 
     files = SqlFiles(database)
     store = SqlBatches(database, keeps_ledger=config.current.ledger.enabled)
-    throttle = BatchThrottle(config, context.catalog, router, admission)
-    sender = Sender(gateway, context.http, throttle, entry_builder)
+    throttle = BatchThrottle(config, context.catalog, pipeline.router, pipeline.admission)
+    sender = Sender(pipeline, context.http, throttle, entry_builder)
     runner = Runner(config, context.faults, files, store, sender)
 
     async def run_when_ready() -> None:

@@ -6,20 +6,20 @@ import time
 from prometheus_client import Histogram, ProcessCollector
 
 from extproc.app.context import AppContext
-from extproc.exchange.gateway import Gateway
+from extproc.envoy.body_budget import BodyBudget
 from extproc.telemetry import LogWriter, export, export_value
 
 LAG_SAMPLE_SECONDS = 0.05
 _LAG_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
 
-def add_self_metrics(context: AppContext, logs: LogWriter, gateway: Gateway) -> None:
+def add_self_metrics(context: AppContext, logs: LogWriter, budget: BodyBudget) -> None:
     registry = context.metrics
     ProcessCollector(registry=registry)
     help = "Requests that have not settled."
     export_value(registry, "extproc_open_requests", help, lambda: context.outcomes.open_requests)
     help = "Large request bodies in memory."
-    export_value(registry, "extproc_buffered_request_bytes", help, lambda: gateway.buffered_bytes)
+    export_value(registry, "extproc_buffered_request_bytes", help, lambda: budget.reserved_bytes)
     help = "Lines lost to a slow reader of the log."
     export_value(registry, "extproc_log_lines_dropped_total", help, lambda: logs.dropped)
     help = "0 while the config file has a bad edit."

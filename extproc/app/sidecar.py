@@ -5,6 +5,7 @@ import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import aiohttp
 import prometheus_client
@@ -20,14 +21,16 @@ from extproc.app.context import AppContext
 from extproc.app.discovery import add_discovery
 from extproc.app.lifecycle import Lifecycle
 from extproc.app.limits import build_limiter
+from extproc.app.pipeline import build_pipeline
 from extproc.app.process import StopSignals
 from extproc.app.routing import build_routing
 from extproc.app.self_metrics import add_self_metrics
 from extproc.app.storage import build_database, build_ledger
 from extproc.config import LiveConfig
 from extproc.domain.address import join_address, split_address
+from extproc.envoy.body_budget import BodyBudget
 from extproc.envoy.service import ProcessorServer
-from extproc.exchange.gateway import Gateway
+from extproc.envoy.stream import serve_stream
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
@@ -61,19 +64,11 @@ class Sidecar:
         add_outcome_readers(context)
         add_console(context, router, admission, ledger, entry_builder)
         context.lifecycle.at_stop(self._flush_outcomes)
-        gateway = Gateway(
-            config,
-            context.fleet,
-            context.catalog,
-            router,
-            admission,
-            limiter,
-            context.outcomes,
-            context.faults,
-        )
-        add_batches(context, database, gateway, router, admission, entry_builder)
-        self._processor = ProcessorServer(gateway)
-        add_self_metrics(context, logs, gateway)
+        pipeline = build_pipeline(context, limiter, router, admission)
+        add_batches(context, database, pipeline, entry_builder)
+        budget = BodyBudget(config)
+        self._processor = ProcessorServer(partial(serve_stream, pipeline=pipeline, budget=budget))
+        add_self_metrics(context, logs, budget)
         context.lifecycle.spawn(config.follow_file)
         context.admin.middlewares.append(self._with_fresh_outcomes)
 

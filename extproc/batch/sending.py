@@ -1,7 +1,10 @@
 """One attempt at one line, down the same path as a live request."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -11,10 +14,12 @@ from extproc.batch.throttle import BatchThrottle, RunningLine
 from extproc.config.schema import MIB
 from extproc.domain.batches import Batch, Line, LineResult
 from extproc.domain.values import Refusal
-from extproc.exchange.exchange import Exchange
-from extproc.exchange.gateway import Gateway
+from extproc.exchange.exchange import Exchange, Mode
+from extproc.exchange.pipeline import Forward, RequestPipeline
+from extproc.exchange.route import RouteTarget
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.jsonbytes import fields, remove_member, set_member, small_value, text
+from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.usage.ledger import LedgerEntryBuilder
 
@@ -27,107 +32,146 @@ _INTERRUPTED = Refusal(409, "batch_line_interrupted", "The line was stopped befo
 
 
 class AdmittedLine(NamedTuple):
+    """A line that has its lease, and is ready to be sent."""
+
     exchange: Exchange
-    body: bytes
+    forward: Forward
 
 
 class Attempt(NamedTuple):
+    """How one try at a line ended."""
+
     result: LineResult | None  # None if the line got no fair try, which must not count against it
     retryable: bool = False  # another attempt could do better
     endpoint: str = ""
     retry_after: float = 0
 
 
+@dataclass(frozen=True)
+class _LineSource:
+    """A line, as the pipeline's `Source`."""
+
+    principal: Principal
+    body: bytes
+    follows_stored_response: bool
+    wait_for_room: Callable[[Sequence[str]], Awaitable[list[str]]]
+    shows_whole_response = True
+
+    def identify(self, tenants: TenantDirectory) -> Principal:
+        return self.principal
+
+    async def read_body(self) -> bytes:
+        return self.body
+
+    def while_wanted(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()  # a line that is no longer wanted is cancelled
+
+    async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
+        with_room = await self.wait_for_room([target.model])
+        return None if self.follows_stored_response else with_room or None
+
+
 class Sender:
+    """Admits lines through the pipeline, and posts them straight to their endpoints."""
+
     def __init__(
         self,
-        gateway: Gateway,
+        pipeline: RequestPipeline,
         http: aiohttp.ClientSession,
         throttle: BatchThrottle,
         entry_builder: LedgerEntryBuilder,
     ) -> None:
-        self._gateway, self._http, self._throttle, self._entry_builder = (
-            gateway,
-            http,
-            throttle,
-            entry_builder,
-        )
+        self._pipeline = pipeline
+        self._http = http
+        self._throttle = throttle
+        self._entry_builder = entry_builder
 
     async def place(self, batch: Batch, line: Line, avoid: str) -> AdmittedLine | Attempt:
         """Waits for an endpoint with room. Gives an Attempt if the gateway itself refuses the line."""
-        gateway = self._gateway
-        body, model, has_a_home = self._prepare(batch, line.data)
+        pipeline = self._pipeline
+        body, model, follows_stored_response = self._prepare(batch, line.data)
         # The long wait comes first, so that the request is timed and booked from when it can run.
-        await self._throttle.room(lambda: self._serving(model, avoid))
-        config = gateway.config.current
-        was_removed = config.keys and batch.tenant not in config.tenants_by_name
-        if was_removed or config.rules_for(batch.tenant).suspended or not gateway.fleet.endpoints:
+        wait_for_room = partial(self._wait_for_room, avoid)
+        await wait_for_room([target.model for target in pipeline.catalog.expand(model) if target.weight])
+        principal = pipeline.tenants.find(batch.tenant, batch.key_name)
+        if principal is None or principal.rules.suspended or not pipeline.fleet.endpoints:
             return Attempt(None, retryable=True, retry_after=1)
-        exchange = Exchange(gateway, "POST", batch.endpoint, _JSON | {"x-request-id": batch.id}, batch=True)
+        source = _LineSource(principal, body, follows_stored_response, wait_for_room)
+        headers = _JSON | {"x-request-id": batch.id}
+        exchange = pipeline.open("POST", batch.endpoint, headers, Mode.STEER, batch=True)
         try:
-            exchange.act_for(Principal(batch.tenant, batch.key_name))
-            exchange.read(body)
-            roomy = await self._throttle.room(lambda: self._serving(exchange.model, avoid))
-            if waiting := exchange.admit(None if has_a_home else roomy or None):
-                await waiting
-            return AdmittedLine(exchange, exchange.upstream_body(body))
+            forward = await pipeline.run(exchange, source)
+            assert isinstance(forward, Forward)
+            return AdmittedLine(exchange, forward)
         except Refusal as refusal:
             error = exchange.refuse(refusal)
             exchange.settle()
-            retryable = refusal.status == 503 or "retry-after" in refusal.headers
-            if retryable and refusal.headers.get("x-should-retry") != "false":
+            is_passing = refusal.status == 503 or "retry-after" in refusal.headers
+            if is_passing and refusal.code != "request_exceeds_limit":
                 return Attempt(None, retryable=True, retry_after=float(refusal.headers.get("retry-after", 1)))
             return Attempt(replied(line, refusal.status, exchange.request.id, error))
         except BaseException:
             exchange.abandon(_INTERRUPTED)
             raise
 
-    async def send(self, line: Line, placed: AdmittedLine) -> Attempt:
-        exchange, failure = placed.exchange, _INTERRUPTED
-        assert exchange.lease is not None
-        endpoint, limit = exchange.lease.endpoint, asyncio.timeout(ATTEMPT_SECONDS)
+    async def send(self, line: Line, admitted: AdmittedLine) -> Attempt:
+        exchange = admitted.exchange
+        lease = exchange.placement.lease
+        assert lease is not None
+        address = lease.endpoint.address
+        failure = _INTERRUPTED
+        limit = asyncio.timeout(ATTEMPT_SECONDS)
 
         def stop() -> None:
             if not limit.expired():
                 limit.reschedule(0)
 
-        flight = RunningLine(len(placed.body), exchange.lease.pick, stop)
+        running = RunningLine(exchange.request.body_bytes, lease.pick, stop)
         try:
             async with limit:
-                with self._throttle.flying(endpoint, flight):
-                    return await self._post(line, placed, endpoint.address)
+                with self._throttle.flying(lease.endpoint, running):
+                    return await self._post(line, admitted, address)
         except (aiohttp.ClientError, OSError) as error:
-            if flight.preempted:
+            if running.preempted:
                 return Attempt(None, retryable=True)
-            failure = Refusal(
-                502, "upstream_lost", f"The model server did not answer ({type(error).__name__})."
-            )
+            message = f"The model server did not answer ({type(error).__name__})."
+            failure = Refusal(502, "upstream_lost", message)
             never_sent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-            return Attempt(
-                None if never_sent else failed(line, failure.code, failure.message), True, endpoint.address
-            )
+            return Attempt(None if never_sent else failed(line, failure.code, message), True, address)
         finally:
             exchange.abandon(failure)
 
-    async def _post(self, line: Line, placed: AdmittedLine, address: str) -> Attempt:
-        exchange = placed.exchange
-        headers = _JSON | exchange.upstream_headers()[0]
-        if key := self._gateway.config.current.upstream_api_key:
-            headers["authorization"] = f"Bearer {key}"
-        url, body = f"http://{address}{exchange.request.path}", bytearray()
+    async def _wait_for_room(self, avoid: str, served_models: Sequence[str]) -> list[str]:
+        """Gives the addresses that can take a line for any of these models; none only if none serves them.
+
+        `avoid` is the address that failed the line's last attempt, which is used only if there is no other.
+        """
+        catalog = self._pipeline.catalog
+
+        def serving() -> Sequence[Endpoint]:
+            groups = (catalog.serving(model) if model else catalog.any_endpoints() for model in served_models)
+            endpoints = [endpoint for group in groups for endpoint in group]
+            return [endpoint for endpoint in endpoints if endpoint.address != avoid] or endpoints
+
+        return await self._throttle.room(serving)
+
+    async def _post(self, line: Line, admitted: AdmittedLine, address: str) -> Attempt:
+        exchange, forward = admitted
+        url = f"http://{address}{exchange.request.path}"
+        headers = _JSON | forward.headers.setting
+        body = bytearray()
         async with self._http.post(
-            url, data=placed.body, headers=headers, timeout=_CONNECTING, allow_redirects=False
+            url, data=forward.body, headers=headers, timeout=_CONNECTING, allow_redirects=False
         ) as reply:
             seen = {name.lower(): value for name, value in reply.headers.items()}
-            exchange.begin_reply(reply.status, seen)
+            exchange.begin_response(reply.status, seen)
             async for chunk in reply.content.iter_any():
                 body += exchange.feed(chunk, end=False)[: MAX_REPLY_BYTES + 1 - len(body)]
             body += exchange.feed(b"", end=True)
         entry = self._entry_builder.entry(exchange.settle())
         if len(body) > MAX_REPLY_BYTES:
-            return Attempt(
-                failed(line, "reply_too_large", f"The reply is over {MAX_REPLY_BYTES} bytes.", entry)
-            )
+            message = f"The reply is over {MAX_REPLY_BYTES} bytes."
+            return Attempt(failed(line, "reply_too_large", message, entry))
         result = replied(line, reply.status, exchange.request.id, bytes(body), entry)
         retry_after = float(seen["retry-after"]) if seen.get("retry-after", "").isdecimal() else 0
         return Attempt(result, reply.status in (408, 429) or reply.status >= 500, address, retry_after)
@@ -137,18 +181,7 @@ class Sender:
         found = fields(body)
         for name in found.keys() & {"stream", "stream_options", "background"}:
             body = set_member(remove_member(body, name), name, b"null", add=False)  # it may be repeated
-        if batch.endpoint == "/v1/responses" and self._gateway.config.current.batches.store_responses:
+        if batch.endpoint == "/v1/responses" and self._pipeline.config.current.batches.store_responses:
             body = set_member(body, "store", b"true")
-        return (
-            body,
-            text(small_value(found.get("model")), 512),
-            bool(small_value(found.get("previous_response_id"))),
-        )
-
-    def _serving(self, model: str, avoid: str) -> Sequence[Endpoint]:
-        catalog, alias = self._gateway.catalog, self._gateway.config.current.aliases.get(model)
-        names = [target.model for target in alias.targets if target.weight] if alias else [model]
-        endpoints = (
-            [each for name in names for each in catalog.serving(name)] if model else catalog.any_endpoints()
-        )
-        return [endpoint for endpoint in endpoints if endpoint.address != avoid] or endpoints
+        model = text(small_value(found.get("model")), 512)
+        return body, model, bool(small_value(found.get("previous_response_id")))

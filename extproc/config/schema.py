@@ -431,6 +431,10 @@ class Config(Section, frozen=True):
     def providers_by_name(self) -> dict[str, Provider]:
         return {provider.name: provider for provider in self.providers}
 
+    @cached_property
+    def pool_api_keys(self) -> dict[str, str]:
+        return {pool.name: key for pool in self.pools if (key := self.api_key_for(pool.name))}
+
     def api_key_for(self, pool_name: str) -> str | None:
         """The key that a pool's pods want: its own, or else `upstreamApiKey`."""
         pool = self.pools_by_name.get(pool_name)

@@ -5,9 +5,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Operation = Literal["chat", "text_completion", "responses", "embeddings", "rerank", "other"]
-# The shape of an API's replies. Anthropic messages are the operation `chat` in a dialect of their own.
-Dialect = Literal["chat", "completions", "responses", "messages", "plain"]
 Result = Literal["ok", "client_error", "server_error", "rejected", "aborted"]
 
 # Money is an integer count of billionths of the currency's unit.
@@ -57,8 +54,8 @@ class Request(Struct, frozen=True, kw_only=True):
     received_at: float  # Unix time
     method: str
     path: str  # without the query, which may hold a key
-    operation: Operation
-    dialect: Dialect
+    operation: str  # chat, text_completion, embeddings and so on, as `formats/apis.py` names them
+    dialect: str  # the name of its wire format
     tenant: str
     key_name: str = ""
     model: str = ""  # as the client asked; empty if it named none
@@ -88,6 +85,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     result: Result
     status: int  # 408 if the client left before any reply
     model: str  # the served model, which is what is billed
+    was_sent: bool = True  # False if it ended before we let it go to a server
     usage: Usage | None = None  # None if there is nothing to count
     cost: int = 0  # nanos
     pick: Pick | None = None

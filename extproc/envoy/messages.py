@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
+from extproc.domain.values import Usage
 from extproc.envoy.wire import ext_proc_pb2 as wire
-from extproc.exchange.headers import DESTINATION
+from extproc.exchange.headers import DESTINATION, OWNED
 
 Direction = Literal["request", "response"]
-Phase = Literal["headers", "body"]
+Part = Literal["headers", "body"]
 Metadata = Mapping[str, Mapping[str, Any]]
 
 LB_NAMESPACE = "envoy.lb"
@@ -23,12 +24,18 @@ _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
     headers: dict[str, str] = {}
     for header in message.headers.headers:
-        name, value = header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace")
+        name = header.key.lower()
+        value = (header.raw_value or header.value).decode("utf-8", "replace")
         headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 
 
+def is_response(message: wire.ProcessingRequest) -> bool:
+    return message.WhichOneof("request") in ("response_headers", "response_body", "response_trailers")
+
+
 def read_subset(message: wire.ProcessingRequest) -> frozenset[str] | None:
+    """The addresses outside which the picker protocol forbids us to pick. None if it names none."""
     namespaces = message.metadata_context.filter_metadata
     key = f"{DESTINATION}-subset"
     if _SUBSET_NAMESPACE not in namespaces or key not in namespaces[_SUBSET_NAMESPACE].fields:
@@ -51,7 +58,7 @@ def read_served_endpoint(message: wire.ProcessingRequest) -> str:
 
 def reply(
     direction: Direction,
-    phase: Phase,
+    part: Part,
     *,
     setting: Mapping[str, str] | None = None,
     removing: Iterable[str] = (),
@@ -61,7 +68,7 @@ def reply(
 ) -> bytes:
     """A body in a reply to headers replaces the whole body."""
     message = wire.ProcessingResponse()
-    common = getattr(message, f"{direction}_{phase}").response
+    common = getattr(message, f"{direction}_{part}").response
     common.SetInParent()
     if setting:
         _set_headers(common.header_mutation, setting)
@@ -69,7 +76,7 @@ def reply(
         common.header_mutation.remove_headers.extend(removing)
     if body is not None:
         common.body_mutation.body = body
-        if phase == "headers":
+        if part == "headers":
             common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
     if reroute:
         common.clear_route_cache = True
@@ -77,13 +84,21 @@ def reply(
 
 
 def steer(
-    phase: Phase, setting: tuple[tuple[str, str], ...], removing: tuple[str, ...], body: bytes | None
+    part: Part, setting: Mapping[str, str], removing: tuple[str, ...], body: bytes | None = None
+) -> bytes:
+    """The reply that sends a request on, with its pick in the headers and in the load balancer's metadata."""
+    build = _steer_without_body if body is None else _steer
+    return build(part, tuple(setting.items()), removing, body)
+
+
+def _steer(
+    part: Part, setting: tuple[tuple[str, str], ...], removing: tuple[str, ...], body: bytes | None
 ) -> bytes:
     headers = dict(setting)
     destination = headers.get(DESTINATION)
     return reply(
         "request",
-        phase,
+        part,
         setting=headers,
         removing=removing,
         body=body,
@@ -93,7 +108,13 @@ def steer(
 
 
 # With no body, the same few replies go out again and again.
-cached_steer = lru_cache(1024)(steer)
+_steer_without_body = lru_cache(1024)(_steer)
+
+
+def usage_metadata(usage: Usage, model: str, tenant: str) -> Metadata:
+    """For Envoy's access log and rate limits."""
+    counts = {"input_tokens": usage.input, "output_tokens": usage.output, "total_tokens": usage.total}
+    return {USAGE_NAMESPACE: {**counts, "model": model, "tenant": tenant}}
 
 
 def duplex_body(
@@ -112,7 +133,9 @@ def duplex_body(
 def immediate(status: int, headers: Mapping[str, str], body: bytes, details: str) -> bytes:
     message = wire.ProcessingResponse()
     response = message.immediate_response
-    response.status.code, response.body, response.details = status, body, details
+    response.status.code = status
+    response.body = body
+    response.details = details
     _set_headers(response.headers, {**headers, "content-type": "application/json"})
     return message.SerializeToString()
 
@@ -120,7 +143,8 @@ def immediate(status: int, headers: Mapping[str, str], body: bytes, details: str
 def _set_headers(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         header = mutation.set_headers.add(append_action=_OVERWRITE).header
-        header.key, header.raw_value = name, value.encode()
+        header.key = name
+        header.raw_value = value.encode()
 
 
 def _serialise(message: wire.ProcessingResponse, metadata: Metadata | None) -> bytes:
@@ -134,6 +158,7 @@ def _serialise(message: wire.ProcessingResponse, metadata: Metadata | None) -> b
     return message.SerializeToString()
 
 
+STRIP_OWNED_HEADERS = reply("request", "headers", removing=OWNED)
 REQUEST_BODY_UNCHANGED = reply("request", "body")
 RESPONSE_BODY_UNCHANGED = reply("response", "body")
 REQUEST_TRAILERS = wire.ProcessingResponse(request_trailers=wire.TrailersResponse()).SerializeToString()

@@ -1,6 +1,7 @@
 """The gRPC server: ext_proc and health."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -8,8 +9,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.config.schema import MIB, Tls
 from extproc.domain.address import join_address, split_address
-from extproc.envoy.conversation import converse
-from extproc.exchange.gateway import Gateway
+from extproc.envoy.call import Call
+from extproc.envoy.grpcio_call import choose_call_class
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # The names that the endpoint picker protocol asks for, and the server as a whole.
@@ -38,9 +39,12 @@ GRPC_OPTIONS = (
 
 
 class ProcessorServer:
-    def __init__(self, gateway: Gateway) -> None:
+    """Hands each of Envoy's calls to `serve`, and reports health."""
+
+    def __init__(self, serve: Callable[[Call], Awaitable[None]]) -> None:
         self.open_streams = 0
-        self._gateway = gateway
+        self._serve = serve
+        self._call_class = choose_call_class()
         self._server = grpc.aio.server(options=GRPC_OPTIONS)
         self._health = health.aio.HealthServicer()
         process: Any = grpc.stream_stream_rpc_method_handler(self._process)
@@ -82,6 +86,6 @@ class ProcessorServer:
     async def _process(self, _requests: object, context: Any) -> None:
         self.open_streams += 1
         try:
-            await converse(self._gateway, context)
+            await self._serve(self._call_class(context))
         finally:
             self.open_streams -= 1

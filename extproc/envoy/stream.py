@@ -1,123 +1,202 @@
-"""One ext_proc stream, with no I/O: Envoy's messages in, serialised replies out."""
+"""One ext_proc stream, which carries one HTTP request and its response. Start reading at `Stream.serve`."""
 
-from collections.abc import Awaitable
+from collections.abc import Collection
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+from google.protobuf.message import DecodeError
 
 from extproc.domain.values import Refusal
-from extproc.envoy import messages
-from extproc.envoy.modes import DUPLEX, STREAMED, read_modes
-from extproc.envoy.request_side import Answered, Replies, RequestSide, Step
-from extproc.envoy.response_side import ResponseSide
-from extproc.envoy.wire import ext_proc_pb2 as wire
-from extproc.exchange.exchange import DEADLINE_EXCEEDED, Exchange
-from extproc.exchange.gateway import Gateway
-
-# In streamed mode we can write only in answer to a chunk, and cannot end the response. So a stream past its
-# deadline gets this long to carry our error event and end by itself, before we have Envoy reset it.
-DEADLINE_GRACE_SECONDS = 5
+from extproc.envoy import messages, request_modes, response_modes
+from extproc.envoy.body_budget import BodyBudget
+from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, read_body_modes
+from extproc.envoy.call import Call, Replies
+from extproc.envoy.channel import Channel, RequestOver
+from extproc.envoy.request_body import RequestBody
+from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
+from extproc.exchange.ending import DEADLINE_EXCEEDED
+from extproc.exchange.exchange import Mode, Phase
+from extproc.exchange.headers import content_length
+from extproc.exchange.pipeline import LocalReply, RequestPipeline
+from extproc.exchange.route import RouteTarget
+from extproc.tenants.directory import TenantDirectory
+from extproc.tenants.principal import Principal
 
 _INTERNAL_ERROR = Refusal(500, "internal_error", "The gateway failed while admitting the request.")
+_REQUEST_MODES: dict[int, type[request_modes.RequestMode]] = {
+    BUFFERED: request_modes.BufferedRequest,
+    PARTIAL: request_modes.PartialRequest,
+    DUPLEX: request_modes.DuplexRequest,
+    NONE: request_modes.UnseenRequest,
+}
+_RESPONSE_MODES: dict[int, type[response_modes.ResponseMode]] = {
+    STREAMED: response_modes.StreamedResponse,
+    BUFFERED: response_modes.BufferedResponse,
+    PARTIAL: response_modes.PartialResponse,
+    DUPLEX: response_modes.DuplexResponse,
+    NONE: response_modes.UnseenResponse,
+}
+
+
+async def serve_stream(call: Call, pipeline: RequestPipeline, budget: BodyBudget) -> None:
+    """Serves a call from its first message to its end."""
+    if (data := await call.read()) is None:
+        return
+    stream = Stream(call, ProcessingRequest.FromString(data), pipeline, budget)
+    del data  # it has the client's key
+    await stream.serve()
 
 
 class Stream:
-    def __init__(self, gateway: Gateway, first: wire.ProcessingRequest) -> None:
-        self._gateway = gateway
-        self._modes = modes = read_modes(first)
-        # Empty if the first message is Envoy's own reply, made before the request reached us.
+    """Translates between Envoy's messages and one exchange. It is that exchange's `Source`."""
+
+    def __init__(
+        self, call: Call, first: ProcessingRequest, pipeline: RequestPipeline, budget: BodyBudget
+    ) -> None:
+        self._pipeline = pipeline
+        self._body_modes = read_body_modes(first)
+        self._channel = Channel(call, first, pipeline.router.clock)
         self._headers = headers = messages.read_headers(first.request_headers)
-        method, target = headers.get(":method", ""), headers.get(":path", "")
-        self._exchange = exchange = Exchange(gateway, method, target, headers, observing=modes.observing)
-        self._request = RequestSide(gateway, exchange, modes)
-        self._response = ResponseSide(gateway, exchange, modes)
-        self._answered = False
+        mode = self._choose_mode(first)
+        self._exchange = pipeline.open(headers.get(":method", ""), headers.get(":path", ""), headers, mode)
+        self._body = RequestBody(budget, content_length(headers), may_refuse=mode is Mode.STEER)
+        response_mode = _RESPONSE_MODES.get(self._body_modes.response, response_modes.PartialResponse)
+        self._response = response_mode(self._exchange)
+        self._request = self._choose_request_mode(first)
 
-    @property
-    def cutoff(self) -> float | None:
-        """The monotonic time at which `expire` is due."""
-        deadline, watch = self._exchange.deadline, self._exchange.watch
-        if deadline is None or (self._response.finished and (watch is None or watch.failure is None)):
-            return None
-        return deadline + (DEADLINE_GRACE_SECONDS if watch and self._modes.response == STREAMED else 0)
-
-    def handle(self, message: wire.ProcessingRequest) -> Step:
-        """The replies, or something that gives them once the request has been admitted."""
-        kind = message.WhichOneof("request")
+    async def serve(self) -> None:
         try:
-            if kind == "response_body":
-                body = message.response_body
-                step: Step = self._response.on_body(body.body, body.end_of_stream)
+            await self._channel.close(await self._run())
+        except Exception:
+            self._pipeline.faults.report("stream")
+            await self._channel.close([], failed=True)
+        finally:  # cancellation passes through: grpc.aio leaks memory if a handler swallows it
+            self._channel.stop_reading()
+            self._settle()
+
+    async def _run(self) -> Replies:
+        """Takes the request through the pipeline and then relays the response. Gives the last replies."""
+        try:
+            replies = await self._handle_request()
+            return replies if self._exchange.phase >= Phase.ENDED else await self._relay(replies)
+        except Refusal as refusal:
+            return self._refuse(refusal)
+        except DecodeError:
+            raise  # whatever sent that is not Envoy, and would not understand a reply
+        except Exception:
+            self._pipeline.faults.report("stream")
+            if self._exchange.mode is Mode.STEER and self._exchange.phase < Phase.RESPONDING:
+                return self._refuse(_INTERNAL_ERROR)
+            return []  # a closed stream makes Envoy carry on without us
+
+    async def _handle_request(self) -> Replies:
+        """Gives the replies that forward the request or answer it."""
+        if self._channel.is_request_over():
+            return []
+        try:
+            decision = await self._pipeline.run(self._exchange, self)
+        except RequestOver:
+            return []
+        except TimeoutError:
+            raise DEADLINE_EXCEEDED from None
+        if isinstance(decision, LocalReply):
+            return [messages.immediate(200, self._exchange.response_headers(), decision.body, "answered")]
+        replies = self._request.forward(decision)
+        if self._body.reserved_bytes and not self._request.holds_body:
+            await self._channel.send(replies)  # a large body counts against the budget until it has left
+            self._body.release()
+        return replies
+
+    async def _relay(self, replies: Replies) -> Replies:
+        """Answers each message in turn, until the stream can close. This loop runs for every token."""
+        exchange = self._exchange
+        response = self._response
+        while True:
+            try:
+                message = await self._channel.receive(replies, response.deadline())
+            except TimeoutError:
+                return response.on_deadline()
+            if message is None:
+                return []
+            if message.HasField("response_body"):
+                if exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers
+                    exchange.begin_response(200, {})
+                chunk = message.response_body.body
+                if len(chunk) > response_modes.SLICE_BYTES:
+                    await response.read_ahead(chunk)
+                replies = response.on_body(chunk, message.response_body.end_of_stream)
+                del chunk
             else:
-                step = self._handle_rare(kind, message)
-        except Exception as error:
-            step = self._stop(error)
-        if self._modes.observing:
-            return []
-        return step if isinstance(step, list) else self._guard(step)
+                replies = self._dispatch(message)
+            del message  # it may be large, and the next may be long in coming
+            if exchange.phase >= Phase.ENDED:
+                if self._may_close():
+                    return replies
+                self._settle()
 
-    async def handle_large_chunk(self, message: wire.ProcessingRequest) -> Step:
-        """Like `handle`, for a response's chunk that would hold up other streams if read at once."""
-        try:
-            await self._response.read_ahead(message.response_body.body)
-        except Exception as error:
-            return self._stop(error)
-        return self.handle(message)
+    def _dispatch(self, message: ProcessingRequest) -> Replies:
+        match message.WhichOneof("request"):
+            case "response_headers":
+                head = message.response_headers
+                served_by = messages.read_served_endpoint(message)
+                return self._response.on_headers(messages.read_headers(head), head.end_of_stream, served_by)
+            case "response_trailers":
+                return self._response.on_trailers()
+            case "request_body":
+                return self._request.on_body(message.request_body.body, message.request_body.end_of_stream)
+            case "request_trailers":
+                return [messages.REQUEST_TRAILERS]
+        return []
 
-    def on_replied(self) -> bool:
-        """Any large reply has gone out. Says whether to close, which in full duplex would lose data."""
-        if self._request.is_done_with_large_body:
-            self._request.release()
-        if self._answered or not self._response.finished:
-            return self._answered
-        watch = self._exchange.watch
-        dropping = watch is not None and watch.failure is DEADLINE_EXCEEDED
-        if dropping or DUPLEX in (self._modes.request, self._modes.response):
-            self.settle()
-            return False
-        return True
+    def _may_close(self) -> bool:
+        """A close lets the rest pass untouched. That loses data in full duplex, and undoes a cut-off."""
+        return DUPLEX not in self._body_modes and not self._exchange.is_cut_off
 
-    def expire(self) -> Replies:
-        if self._response.finished and self._modes.response == DUPLEX:
-            return []
-        return self._response.interrupt() or self._stop(DEADLINE_EXCEEDED)
+    def _refuse(self, refusal: Refusal) -> Replies:
+        """Answers the client directly. Once its response has begun, Envoy resets it instead."""
+        body = self._exchange.refuse(refusal)
+        headers = self._exchange.response_headers() | refusal.headers
+        return [messages.immediate(refusal.status, headers, body, refusal.code)]
 
-    def settle(self) -> None:
-        self._request.release()
+    def _settle(self) -> None:
+        self._body.release()
         self._exchange.settle()
 
-    def _handle_rare(self, kind: str | None, message: wire.ProcessingRequest) -> Step:
-        request = self._request
-        if message.HasField("metadata_context") and (subset := messages.read_subset(message)) is not None:
-            request.subset = subset
-        if kind == "response_headers":
-            head = message.response_headers
-            served_by = messages.read_served_endpoint(message)
-            return self._response.on_headers(messages.read_headers(head), head.end_of_stream, served_by)
-        if kind == "response_trailers":
-            return self._response.on_trailers()
-        if kind == "request_headers":
-            headers, self._headers = self._headers, {}
-            return request.on_headers(headers, message.request_headers.end_of_stream)
-        if not self._exchange.request.method:  # Envoy is set to skip the headers
-            self._exchange.identify({})
-        if kind == "request_body":
-            return request.on_body(message.request_body.body, message.request_body.end_of_stream)
-        return request.on_trailers() if kind == "request_trailers" else []
+    def _choose_mode(self, first: ProcessingRequest) -> Mode:
+        config = self._pipeline.config.current
+        if first.observability_mode:
+            return Mode.OBSERVE
+        # Only the reply to the headers, or to a buffered body, can carry a pick.
+        can_pick = self._channel.has_request_headers or self._body_modes.request in (BUFFERED, PARTIAL)
+        return Mode.STEER if config.enforcing or (can_pick and not config.meter_only) else Mode.METER
 
-    async def _guard(self, waiting: Awaitable[Replies]) -> Replies:
-        try:
-            return await waiting
-        except Exception as error:
-            return self._stop(error)
+    def _choose_request_mode(self, first: ProcessingRequest) -> request_modes.RequestMode:
+        if first.request_headers.end_of_stream:
+            return request_modes.BodilessRequest(self._channel, self._body)
+        if self._body_modes.request in _REQUEST_MODES:
+            return _REQUEST_MODES[self._body_modes.request](self._channel, self._body)
+        read_late = partial(self._pipeline.read_late_body, self._exchange, self.shows_whole_response)
+        may_edit = not first.observability_mode
+        return request_modes.StreamedRequest(self._channel, self._body, read_late, may_edit)
 
-    def _stop(self, error: Exception) -> Replies:
-        """Answers the client directly. Once its response has begun, Envoy resets it instead."""
-        exchange = self._exchange
-        self._answered = True
-        if isinstance(error, Answered):
-            return [messages.immediate(200, exchange.reply_headers(), error.body, "answered")]
-        if not isinstance(error, Refusal):
-            self._gateway.faults.report("stream")
-            if exchange.watch is not None or not exchange.steering:
-                return []  # a closed stream makes Envoy carry on without us
-            error = _INTERNAL_ERROR
-        body = exchange.refuse(error)
-        return [messages.immediate(error.status, exchange.reply_headers() | error.headers, body, error.code)]
+    # What the pipeline asks of its source.
+
+    @property
+    def shows_whole_response(self) -> bool:
+        return self._response.shows_whole_body
+
+    def identify(self, tenants: TenantDirectory) -> Principal:
+        headers = self._headers
+        self._headers = {}  # they have the client's key
+        return tenants.identify(headers)
+
+    async def read_body(self) -> bytes | None:
+        if isinstance(self._request, request_modes.UnseenRequest) and self._exchange.mode is Mode.STEER:
+            request_modes.warn_of_blind_picks()
+        return await self._request.read_body(self._exchange.deadline)
+
+    def while_wanted(self) -> AbstractAsyncContextManager[object]:
+        return self._channel.while_request_is_open(self._exchange.deadline)
+
+    async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
+        return self._channel.subset

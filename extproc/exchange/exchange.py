@@ -1,295 +1,372 @@
-"""One request's life. Envoy's streams and batch lines both drive it, in this order:
+"""The state of one request and its response, from arrival until it settles.
 
-    identify, read, answer, admit, upstream_headers and upstream_body, begin_reply, feed ..., settle
+    RECEIVING ─► WAITING ─► FORWARDED ─► RESPONDING ─► ENDED ─► SETTLED
 
-Any step up to `begin_reply` may raise a Refusal, which the driver hands to `refuse`. `settle` must follow on
-every path. When only metering, no step refuses and nothing is picked.
+The phase only moves forward, and may skip. `RequestPipeline` takes an exchange as far as FORWARDED. Whoever
+opened it then hands it the response, or a refusal, and settles it on every path.
 """
 
 import os
 import time
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum, IntEnum, auto
 
+import msgspec
 from msgspec.structs import replace
 
-from extproc.domain.values import Body, Outcome, Refusal, Request, Result, Usage
+from extproc.config.schema import Config
+from extproc.domain.values import Body, Outcome, Refusal, Request, Usage
 from extproc.exchange import headers as names
-from extproc.exchange import resolution
-from extproc.exchange.gateway import Gateway
+from extproc.exchange.billing import Billing
+from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, Ending
+from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.response_tracker import ResponseTracker
-from extproc.exchange.rewriting import rewrite_request
 from extproc.formats.apis import Api, canonical_path, find_api
-from extproc.formats.errors import error_body, error_type
-from extproc.formats.jsonbytes import InvalidJson
-from extproc.formats.reply import Edits
-from extproc.formats.request import ParsedRequest, read_request
-from extproc.routing.lease import Lease
-from extproc.routing.stored_responses import ResponseOwner
-from extproc.tenants.directory import TenantDirectory
+from extproc.formats.body_decoder import ResponseEdits
+from extproc.formats.errors import error_for_any_sdk
+from extproc.formats.request import ParsedRequest
+from extproc.telemetry import Faults
 from extproc.tenants.principal import UNIDENTIFIED, Principal
-from extproc.usage.prices import cost_of
+from extproc.usage.limits import LimitReservation
 
-CLIENT_LEFT = 408
-DEADLINE_EXCEEDED = Refusal(504, "deadline_exceeded", "The request ran past the gateway's deadline.")
+
+class Mode(Enum):
+    """How much say we have in a request."""
+
+    OBSERVE = auto()  # Envoy shows us copies, and applies nothing that we say
+    METER = auto()  # we count, and edit only to get counts; nothing is refused or picked
+    STEER = auto()  # we also refuse, limit and pick
+
+
+class Phase(IntEnum):
+    RECEIVING = auto()  # its headers or body are arriving
+    WAITING = auto()  # for limits, or for an endpoint with room
+    FORWARDED = auto()  # a server has it, and has not answered
+    RESPONDING = auto()  # the response is passing through
+    ENDED = auto()  # how it ended is known, though bytes may still pass
+    SETTLED = auto()  # what it held is released, and its outcome is published
+
+
+_NOTHING_PARSED = ParsedRequest()
+_NO_EDITS = ResponseEdits()
 
 
 class Exchange:
+    """One request and its response. It reads one version of the config throughout."""
+
     def __init__(
         self,
-        gateway: Gateway,
         method: str,
         target: str,
         headers: Mapping[str, str],
         *,
-        observing: bool = False,
-        batch: bool = False,
+        mode: Mode,
+        batch: bool,
+        config: Config,
+        clock: Callable[[], float],
+        placement: Placement,
+        billing: Billing,
+        outcomes: OutcomeBus,
+        faults: Faults,
     ) -> None:
-        """`observing` means that nothing we say is applied, as in Envoy's observability mode."""
-        self._gateway = gateway
-        self._config = config = gateway.config.current
-        self._started = time.monotonic()
-        self.steering = not (observing or config.meter_only) or batch
-        seconds = config.requests.deadline_seconds
-        self.deadline = self._started + seconds if seconds and self.steering and not batch else None
-        self._path = canonical_path(target)
-        self.api, self._path_id = find_api(method, self._path)
-        self._may_be_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
-        self.request = _describe(method, self._path, self.api, headers, batch)
-        self.watch: ResponseTracker | None = None
-        self._placement = Placement(gateway)
-        self._ask = ParsedRequest()
-        self._refusal: Refusal | None = None
-        self._edits = Edits()
-        self._prompt: Body | None = None
-        self._first_token: float | None = None
-        self._announced = self._forwarded = False
-        self._stores_response = self.api.operation == "responses"
-        self._outcome: Outcome | None = None
-        gateway.outcomes.expect()
+        self.mode = mode
+        self.config = config
+        self.clock = clock
+        self.phase = Phase.RECEIVING
+        self._billing = billing
+        self._outcomes = outcomes
+        self._faults = faults
 
-    @property
-    def lease(self) -> Lease | None:
-        return self._placement.lease
+        # What is known on arrival.
+        self.path = canonical_path(target)
+        self.api, self.path_id = find_api(method, self.path)
+        self.request = _describe(method, self.path, self.api, headers, batch)
+        is_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
+        self.needs_json = self.api.takes_json and (config.enforcing or not is_opaque)
+        self._arrived_at = clock()
+        seconds = config.requests.deadline_seconds
+        self.deadline = self._arrived_at + seconds if seconds and mode is Mode.STEER and not batch else None
+
+        # What the pipeline's steps add.
+        self.principal = UNIDENTIFIED
+        self.parsed = _NOTHING_PARSED
+        self.reservation: LimitReservation | None = None
+        self.placement = placement
+        self.edits = _NO_EDITS
+        self._forwarded_at: float | None = None
+
+        # What the response adds.
+        self._response: ResponseTracker | None = None
+        self._first_token: float | None = None
+        self._stored_response_id = ""
+        self._refusal: Refusal | None = None
+        self._outcome: Outcome | None = None
+
+        # For the recorder and the log.
+        self._is_announced = False
+        self._body_to_announce: bytes | None = None
+        self._logged_prompt: Body | None = None
+        outcomes.expect()
 
     @property
     def model(self) -> str:
-        return self.request.served_model or (self.watch.reading.model if self.watch else "")
+        """The served model, or else the one that the response names."""
+        return self.request.served_model or (self._response.parser.model if self._response else "")
 
-    def identify(self, headers: Mapping[str, str]) -> None:
-        try:
-            self.act_for(TenantDirectory(self._gateway.config).identify(headers))
-        except Refusal:
-            if self.steering:
-                raise
+    @property
+    def credentials_are_ours(self) -> bool:
+        """Whether the client's credentials were meant for the gateway, and so must not reach a server."""
+        names_tenant = self.config.tenant_header is not None and self.mode is Mode.STEER
+        return bool(self.principal.key_name) or names_tenant or self.request.batch
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether we ended the stream ourselves, so that what the server still sends must be dropped."""
+        return self._response is not None and self._response.is_cut_off
+
+    # The request.
 
     def act_for(self, principal: Principal) -> None:
-        """In place of `identify`, for a request whose tenant is already known."""
+        self.principal = principal
         self.request = replace(self.request, tenant=principal.tenant, key_name=principal.key_name)
-        if self.steering:
-            principal.check_not_suspended()
-            resolution.check_path(self._config, self.api, self._path)
 
-    def read(self, body: bytes | None) -> None:
-        """None is a body that Envoy does not show us before the pick. It may be read later."""
-        guarding = self.steering and not self._forwarded
-        if body is None and guarding and self._config.enforcing:
-            raise resolution.unusable_body_mode("request")
-        try:
-            readable = self._parse(body, guarding)
-            if guarding:
-                tenant = self.request.tenant
-                resolution.check_ask(self._gateway, tenant, self.api, self._ask, body if readable else None)
-        finally:
-            if body is not None:
-                self._announce(body)
+    def note_body(self, body: bytes) -> None:
+        self.request = replace(self.request, body_bytes=len(body))
+        if self.config.record_bodies and not self._is_announced:
+            self._body_to_announce = body
+        if self.config.log.text:
+            self._logged_prompt = Body(body[: self.config.recorder.max_body_bytes], len(body))
 
-    def answer(self) -> bytes | None:
-        """The JSON reply, if the request is one that we answer ourselves."""
-        if not self.steering or self.api.kind != "models":
-            return None
-        body = resolution.list_models(self._gateway, self.request.tenant, self._path_id)
-        self.begin_reply(200, {}, may_edit=False)
+    def note_parsed(self, parsed: ParsedRequest) -> None:
+        self.parsed = parsed
+        self.request = replace(
+            self.request,
+            model=parsed.model,
+            served_model=parsed.model,
+            stream=parsed.stream,
+            parameters=parsed.parameters,
+        )
+
+    def begin_waiting(self) -> None:
+        self._advance(Phase.WAITING)
+
+    def aim_at(self, served_model: str) -> None:
+        """Sets the model that is to serve the request, and so the one that it is billed for."""
+        if served_model != self.request.served_model:
+            self.request = replace(self.request, served_model=served_model)
+        if self.request.body_bytes:  # a body that is still to come is announced with its request
+            self.announce()
+
+    def announce(self) -> None:
+        """Tells the readers of arrivals, such as the recorder, the first time that it is called."""
+        if not self._is_announced:
+            self._is_announced = True
+            self._outcomes.announce(self.request, self._body_to_announce)
+            self._body_to_announce = None
+
+    def mark_forwarded(self) -> None:
+        self._advance(Phase.FORWARDED)
+        self._forwarded_at = self.clock()
+        self.forget_prompt()
+
+    def forget_prompt(self) -> None:
+        """Drops our views of the body, which would keep all of it in memory for as long as the stream."""
+        self.parsed.prompt = ()
+
+    # The response.
+
+    def answer(self, body: bytes) -> None:
+        """Takes a response of our own making, in place of a server's."""
+        self.begin_response(200, {})
         self.feed(body, end=True)
-        return body
 
-    def admit(self, subset: Collection[str] | None = None) -> Awaitable[None] | None:
-        """Reserves against limits, then places. Gives something to await only if that takes waiting."""
-        if not self.steering:
-            return None
-        stored = self._path_id if self.api.kind == "stored_response" else self._ask.previous_response_id
-        # We keep no view of the body, which must not live as long as the stream.
-        ask, self._ask = self._ask, replace(self._ask, prompt=())
-        return self._placement.admit(self.request, self.api, ask, stored, subset)
-
-    def upstream_headers(self) -> tuple[dict[str, str], list[str]]:
-        """The headers to set and those to remove. From here on the request counts as sent."""
-        self._forwarded = True
-        config = self._config
-        setting = {names.TENANT: names.header_text(self.request.tenant)}
-        if self.lease:
-            pick = self.lease.pick
-            setting |= {names.DESTINATION: ",".join((pick.endpoint, *pick.fallbacks)), names.POOL: pick.pool}
-        removing = [*names.OWNED, "accept-encoding"]
-        if self.request.key_name or (config.tenant_header and self.steering):
-            removing += names.CREDENTIALS
-            if config.upstream_api_key:
-                setting["authorization"] = f"Bearer {config.upstream_api_key}"
-        return setting, [name for name in removing if name not in setting]
-
-    def upstream_body(self, body: bytes, reply_is_editable: bool = True) -> bytes:
-        """The very same object if nothing changes."""
-        engine = (
-            self.lease.endpoint.engine if self.lease else self._gateway.catalog.engine_of(self._ask.model)
-        )
-        body, self._edits = rewrite_request(
-            body, self.api, self._ask, self.request.served_model, engine, self._config, reply_is_editable
-        )
-        return body
-
-    def begin_reply(
-        self, status: int, headers: Mapping[str, str], served_by: str = "", *, may_edit: bool = True
-    ) -> None:
-        self._announce(None)
+    def begin_response(self, status: int, headers: Mapping[str, str], served_by: str = "") -> None:
+        """`served_by` is the address that answered, if known. Raises Refusal if it should not have."""
+        self.announce()
         if served_by:
-            self._placement.answered_by(served_by, self.request, status)
-        config = self._config
-        keep = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
-        self.watch = ResponseTracker(
-            self.api, self._ask, status, headers, self._edits if may_edit else None, keep
-        )
+            self.placement.note_served_by(served_by)
+            if self.principal.rules.models is not None and self.request.served_model and status < 500:
+                self.placement.check_served_by(served_by, self.request.served_model)
+        config = self.config
+        keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
+        edits = None if self.mode is Mode.OBSERVE else self.edits
+        self._response = ResponseTracker(self.api, self.parsed, status, headers, edits, keep_bytes)
+        self._advance(Phase.RESPONDING)
 
-    def reply_headers(self) -> dict[str, str]:
+    def response_headers(self) -> dict[str, str]:
+        """Those that we add to whatever the client gets."""
         headers = {names.REQUEST_ID: self.request.id}
         if self.request.served_model:
             headers[names.MODEL] = names.header_text(self.request.served_model)
-        if reservation := self._placement.reservation:
-            headers |= reservation.headers
-        if self._config.debug_headers:
+        if self.reservation:
+            headers |= self.reservation.headers
+        if self.config.debug_headers:
             headers[names.WENT_INTO_RESPONSE_HEADERS] = "true"
-            if endpoint := self._placement.address:
-                headers[names.ENDPOINT] = endpoint
+            if address := self.placement.address:
+                headers[names.ENDPOINT] = address
         return headers
 
     def feed(self, chunk: bytes, end: bool) -> bytes:
-        """Takes a chunk of the reply and gives what to send on: the very same object if nothing changes."""
-        watch = self.watch
-        assert watch is not None
-        out = watch.feed(chunk, end)
-        if self._first_token is None and watch.has_text:
-            self._first_token = time.monotonic() - self._started
-            if self.lease:
-                self._gateway.faults.contain(self.lease.first_token)
-        if self._stores_response and watch.reading.response_id and self.lease:
-            self._stores_response = False
-            home = ResponseOwner(self.request.tenant, self.lease.endpoint.key, self.lease.endpoint.pool)
-            self._gateway.router.responses.remember(watch.reading.response_id, home)
-        if self.deadline and time.monotonic() > self.deadline and not (watch.ended or watch.reading.finished):
-            out += watch.interrupt(DEADLINE_EXCEEDED) or b""
+        """Takes a chunk of the response, and gives what to send on: the very same object if unchanged.
+
+        This runs for every token.
+        """
+        response = self._response
+        if response is None or self.phase is not Phase.RESPONDING:
+            return b"" if self.is_cut_off else chunk
+        try:
+            out = response.feed(chunk, end)
+        except Exception:  # a fault of ours must not cost the client its bytes
+            self._faults.report("stream")
+            self.end_response()
+            return chunk
+        if self._first_token is None and response.has_text:
+            self._note_first_token()
+        if not self._stored_response_id and self.api.operation == "responses":
+            self._note_response_id(response.parser.response_id)
+        if response.has_ended:
+            self._advance(Phase.ENDED)
+        elif self.deadline and self.clock() > self.deadline and not response.parser.saw_finish_reason:
+            out += self.cut_off(DEADLINE_EXCEEDED) or b""
         return out
 
-    def end_reply(self) -> None:
-        """The reply has no body, or no more of it that Envoy will show us."""
-        assert self.watch is not None
-        self.watch.ended = True
+    def cut_off(self, reason: Refusal) -> bytes | None:
+        """Ends a stream with an error event, and gives that. None if the response is not one that can."""
+        if self._response is None or self.phase is not Phase.RESPONDING:
+            return None
+        ending = self._response.cut_off(reason)
+        if ending is not None:
+            self._advance(Phase.ENDED)
+        return ending
+
+    def end_response(self) -> None:
+        """The response has no body, or no more of it that we will be shown."""
+        if self._response and self.phase is Phase.RESPONDING:
+            self._response.end_unseen()
+            self._advance(Phase.ENDED)
+
+    def usage(self) -> Usage | None:
+        """What the response has used so far."""
+        return self._response.usage() if self._response else None
+
+    @property
+    def usage_reports(self) -> int:
+        """How many times the server has reported usage."""
+        return self._response.parser.usage_reports if self._response else 0
+
+    # The end.
 
     def refuse(self, refusal: Refusal) -> bytes:
-        """Notes an error of ours, or of Envoy's, as the reply, and gives its body."""
+        """Ends the exchange with an error of ours or of Envoy's, and gives that error's body."""
         # Its traceback leads back here through frames that hold the body, a cycle that would keep both.
         refusal.__traceback__ = refusal.__context__ = None
         self._refusal = refusal
-        return self._refusal_body(refusal)
+        self.phase = max(self.phase, Phase.ENDED)
+        return self._error_body(refusal)
 
     def abandon(self, reason: Refusal) -> None:
-        """Settles without billing any part of a reply. Does nothing to an exchange that has settled."""
-        self.watch = None
+        """Settles without billing any part of a response. Does nothing to an exchange that has settled."""
+        self._response = None
         self.refuse(reason)
         self.settle()
 
     def settle(self) -> Outcome:
-        """Safe to call again: only the first call counts."""
-        if self._outcome is None:
-            gateway = self._gateway
-            self._placement.leave_queue()
-            self._announce(None)
-            self._outcome = outcome = self._conclude()
-            if self.watch and self.watch.problem:
-                gateway.faults.parse_failures[self.watch.problem] += 1
-            self._placement.release(outcome)
-            gateway.outcomes.publish(outcome)
-        return self._outcome
-
-    def _parse(self, body: bytes | None, guarding: bool) -> bool:
-        if not body:
-            return False
-        if self._config.log.text:
-            self._prompt = Body(body[: self._config.recorder.max_body_bytes], len(body))
-        self.request = replace(self.request, body_bytes=len(body))
+        """Releases what the request holds and publishes its outcome. Only the first call counts."""
+        if self._outcome is not None:
+            return self._outcome
+        self._advance(Phase.SETTLED)
+        self.announce()
         try:
-            self._ask = ask = read_request(body, self.api.dialect)
-        except InvalidJson as error:
-            if not self.api.takes_json or (self._may_be_opaque and not self._config.enforcing):
-                return False
-            self._gateway.faults.parse_failures["request"] += 1
-            if guarding:
-                raise Refusal(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
-            return False
-        aliased = self.steering and self.api.takes_json
-        served = self._gateway.catalog.served_name(ask.model) if aliased else ask.model
-        self.request = replace(
-            self.request, model=ask.model, served_model=served, stream=ask.stream, parameters=ask.parameters
-        )
-        if not guarding:
-            ask.prompt = ()  # nothing is left to pick
-        return True
+            outcome = self._conclude()
+        except Exception:  # the lease and the reservation must be released all the same
+            self._faults.report("settle")
+            outcome = self._outcome_after_fault()
+        self._outcome = outcome
+        self._faults.contain(self.placement.release, outcome)
+        if self.reservation:
+            self._faults.contain(self.reservation.settle, outcome)
+        self._outcomes.publish(outcome)
+        return outcome
 
-    def _announce(self, body: bytes | None) -> None:
-        if not self._announced:
-            self._announced = True
-            self._gateway.outcomes.announce(self.request, body if self._config.record_bodies else None)
+    def _advance(self, phase: Phase) -> None:
+        assert phase > self.phase, f"an exchange cannot go from {self.phase.name} to {phase.name}"
+        self.phase = phase
 
-    def _refusal_body(self, refusal: Refusal) -> bytes:
-        return error_body(refusal, self.api.dialect if self.request.method else None)
+    def _note_first_token(self) -> None:
+        self._first_token = self.clock() - self._arrived_at
+        if lease := self.placement.lease:
+            self._faults.contain(lease.first_token)
+
+    def _note_response_id(self, response_id: str) -> None:
+        self._stored_response_id = response_id
+        if response_id:
+            self.placement.remember_response(response_id, self.principal.tenant)
+
+    def _error_body(self, refusal: Refusal) -> bytes:
+        shape = self.api.dialect.error_object if self.request.method else error_for_any_sdk
+        return msgspec.json.encode(shape(refusal))
+
+    def _ending(self) -> Ending:
+        if self._refusal:
+            return Ending.of_refusal(self._refusal, was_sent=self._forwarded_at is not None)
+        return self._response.ending() if self._response else CLIENT_LEFT
+
+    def _final_usage(self) -> Usage | None:
+        if self._response:
+            return self._response.usage()
+        if self._forwarded_at is not None and self._refusal in (None, DEADLINE_EXCEEDED):
+            return self._billing.usage_without_response(self.api, self.parsed)
+        return None
+
+    def _recorded_reply(self) -> Body | None:
+        if self._response:
+            return self._response.body()
+        if self._refusal and self.config.record_bodies:
+            body = self._error_body(self._refusal)
+            return Body(body, len(body))
+        return None
 
     def _conclude(self) -> Outcome:
-        watch, refusal = self.watch, self._refusal
-        usage, reply = (watch.usage(), watch.body()) if watch else (None, None)
-        result: Result
-        if refusal:
-            status, kind, code = refusal.status, error_type(refusal.status), refusal.code
-            result = "server_error" if self._forwarded and status >= 500 else "rejected"
-            if not watch and self._config.record_bodies:
-                body = self._refusal_body(refusal)
-                reply = Body(body, len(body))
-        elif watch:
-            status, (result, kind, code) = watch.status, watch.verdict()
-        else:
-            status, result, kind, code = CLIENT_LEFT, "aborted", "aborted", "connection_closed"
-            if self._forwarded and self.api.kind == "inference":
-                usage = Usage(self._ask.prompt_tokens, source="estimated")
-        reading = watch.reading if watch else None
+        ending = self._ending()
+        usage = self._final_usage()
+        lease = self.placement.lease
+        parser = self._response.parser if self._response else None
+        if self._response and self._response.problem:
+            self._faults.parse_failures[self._response.problem] += 1
         return Outcome(
             request=self.request,
-            result=result,
-            status=status,
+            result=ending.result,
+            status=ending.status,
+            error_type=ending.error_type,
+            error_code=ending.error_code,
             model=self.model,
+            was_sent=self._forwarded_at is not None or self._response is not None,
             usage=usage,
-            cost=cost_of(usage, self.model, self._gateway.config.current, self._gateway.catalog)
-            if usage
-            else 0,
-            pick=self.lease.pick if self.lease else None,
-            pool=self.lease.endpoint.pool if self.lease else "",
-            endpoint=self._placement.address,
-            response_id=reading.response_id if reading else "",
-            response_model=reading.model if reading else "",
-            finish_reasons=tuple(r for _, r in sorted(reading.finish_reasons.items())) if reading else (),
-            error_type=kind,
-            error_code=code,
-            duration=time.monotonic() - self._started,
-            queued=self._placement.queued_seconds,
+            cost=self._billing.cost(usage, self.model),
+            pick=lease.pick if lease else None,
+            pool=lease.endpoint.pool if lease else "",
+            endpoint=self.placement.address,
+            response_id=parser.response_id if parser else "",
+            response_model=parser.model if parser else "",
+            finish_reasons=parser.finish_reasons_in_order() if parser else (),
+            duration=self.clock() - self._arrived_at,
+            queued=self.placement.queued_seconds,
             first_token=self._first_token,
-            prompt=self._prompt,
-            reply=reply,
+            prompt=self._logged_prompt,
+            reply=self._recorded_reply(),
+        )
+
+    def _outcome_after_fault(self) -> Outcome:
+        return Outcome(
+            request=self.request,
+            result="server_error",
+            status=500,
+            error_type="server_error",
+            error_code="internal_error",
+            model=self.request.served_model,
+            was_sent=self._forwarded_at is not None,
+            duration=self.clock() - self._arrived_at,
         )
 
 
@@ -300,7 +377,7 @@ def _describe(method: str, path: str, api: Api, headers: Mapping[str, str], batc
         method=method[:16],
         path=path[:256],
         operation=api.operation,
-        dialect=api.dialect,
+        dialect=api.dialect.name,
         tenant=UNIDENTIFIED.tenant,
         batch=batch,
         user_agent=headers.get("user-agent", "")[:256],

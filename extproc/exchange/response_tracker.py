@@ -1,16 +1,17 @@
-"""Watches one reply go by: picks its reader, and says how it ended and what it used."""
+"""Follows one response as it passes: picks its decoder, and says how it ended and what it used."""
 
 import zlib
 from collections.abc import Mapping
 
 from extproc.domain.values import Body, Refusal, Result, Usage
+from extproc.exchange.ending import Ending
 from extproc.exchange.headers import content_length
 from extproc.formats.apis import Api
+from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.errors import error_type
-from extproc.formats.json_reader import JsonReader
-from extproc.formats.reply import READINGS, Edits, ReplyReader
+from extproc.formats.json_decoder import JsonDecoder, ObjectEnd
 from extproc.formats.request import ParsedRequest
-from extproc.formats.stream_reader import StreamReader
+from extproc.formats.stream_decoder import StreamDecoder
 
 # Text shrinks about twentyfold. A chunk that grows by much more is a bomb, and is passed on unread.
 MAX_INFLATION = 200
@@ -21,140 +22,172 @@ _CLIENT_FAULTS = ("400", "413", "422", "invalid_request_error", "BadRequestError
 
 
 class ResponseTracker:
+    """Bytes go from here to a `BodyDecoder`, which frames them, and on to the dialect's `ResponseParser`."""
+
     def __init__(
         self,
         api: Api,
-        ask: ParsedRequest,
+        parsed: ParsedRequest,
         status: int,
         headers: Mapping[str, str],
-        edits: Edits | None,
+        edits: ResponseEdits | None,
         keep_bytes: int,
     ) -> None:
-        """With `edits` None the reply cannot be changed at all. `keep_bytes` of it are kept."""
-        self.status = status
-        self.reading = READINGS[api.dialect](ask.choices_per_prompt)
-        self.reader: ReplyReader | None = None
-        self.ended = False
-        self.failure: Refusal | None = None  # we ended the stream with this error
-        self._api, self._ask = api, ask
-        self._problem = ""
+        """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
+        self.parser = api.dialect.parser(parsed.choices_per_prompt)
+        self.has_ended = False
+        self._api = api
+        self._parsed = parsed
+        self._status = status
+        self._decoder: BodyDecoder | None = None
+        self._why_unreadable = ""
+        self._failure: Refusal | None = None  # the error with which we ended the stream
         self._final_usage: Usage | None = None
-        self._labelled_stream = "event-stream" in headers.get("content-type", "").lower()
-        self._opaque = False
-        self._keep_bytes, self._kept, self._size = keep_bytes, bytearray(), 0
-        self._remaining = content_length(headers)
+        self._is_labelled_stream = "event-stream" in headers.get("content-type", "").lower()
+        self._remaining_bytes = content_length(headers)
+        self._object_end: ObjectEnd | None = None
+        self._keep_bytes = keep_bytes
+        self._kept = bytearray()
+        self._size = 0
 
-        # We ask for an unencoded reply. One that is encoded anyway is read, if we can, and never changed.
+        # We ask for an unencoded response. One that is encoded anyway is read, if we can, and never changed.
         encoding = headers.get("content-encoding", "identity").strip().lower()
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if encoding != "identity" else None
         self._may_write = edits is not None and self._inflater is None and status < 300
-        self._edits = edits if edits is not None and self._may_write else Edits()
+        self._edits = edits if edits is not None and self._may_write else ResponseEdits()
 
     @property
     def problem(self) -> str:
-        """Why the reply of an API that we know was not fully read."""
-        if self._api.kind != "inference" or self.status >= 300:
+        """Why the response of an API that we know was not fully read."""
+        if self._api.kind != "inference" or self._status >= 300:
             return ""
-        unreported = self.reading.finished and not self.reading.reports and not self.reading.error
-        read_problem = self.reader.problem if self.reader else ""
-        return self._problem or read_problem or ("usage_missing" if unreported else "")
+        parser = self.parser
+        is_unreported = parser.saw_finish_reason and not parser.usage_reports and not parser.error
+        decoding_problem = self._decoder.problem if self._decoder else ""
+        return self._why_unreadable or decoding_problem or ("usage_missing" if is_unreported else "")
 
     @property
     def has_text(self) -> bool:
-        return isinstance(self.reader, StreamReader) and self.reader.output_estimate > 0
+        """Whether a stream has had its first token."""
+        return isinstance(self._decoder, StreamDecoder) and self._decoder.output_estimate > 0
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._failure is not None and self._failure is not _CUT_SHORT
 
     def feed(self, chunk: bytes, end: bool) -> bytes:
         """What to send on: the very same object if nothing changes."""
-        if self.ended:
-            return b"" if self.failure else chunk
-        if self._remaining is not None:
-            self._remaining -= len(chunk)
-            end = end or self._remaining <= 0
+        if self.has_ended:
+            return chunk
         plain = self._inflate(self._inflater, chunk) if self._inflater else chunk
-        reader = self.reader or self._choose_reader(plain, end)
-        out = reader.feed(plain) if reader and plain else plain
+        decoder = self._decoder or self._choose_decoder(plain, end)
+        out = decoder.feed(plain) if decoder and plain else plain
+        if self._remaining_bytes is not None:
+            self._remaining_bytes -= len(chunk)
+            end = end or self._remaining_bytes <= 0
+        elif self._object_end:
+            end = end or self._object_end.is_reached_by(plain)
         # SDKs hang up at the last event and may ask again at once, so that is when the request is over.
-        if end or self.reading.closed:
-            self.ended = True
-            if reader:
-                out += reader.finish()
-            if isinstance(reader, StreamReader) and reader.is_cut_short and self._is_generating:
-                self.failure = _CUT_SHORT
-                out += reader.fail(_CUT_SHORT) if self._may_write else b""
+        if end or self.parser.saw_last_event:
+            out += self._finish()
         if self._keep_bytes:
             self._keep(out)
         return chunk if self._inflater else out
 
-    def interrupt(self, failure: Refusal) -> bytes | None:
-        """Ends a stream with an error and drops the rest of it. None if that cannot be done."""
-        if not (isinstance(self.reader, StreamReader) and self._may_write and self._is_generating):
+    def end_unseen(self) -> None:
+        """Whatever is left of the response passes without us."""
+        self.has_ended = True
+
+    def cut_off(self, reason: Refusal) -> bytes | None:
+        """Ends a stream with an error, and gives its last events. None if that cannot be done."""
+        if not (isinstance(self._decoder, StreamDecoder) and self._may_write and self._is_generating):
             return None
-        self.ended, self.failure = True, failure
-        ending = self.reader.fail(failure)
-        self._keep(ending)
-        return ending
+        self.has_ended = True
+        self._failure = reason
+        last_events = self._decoder.fail(reason)
+        self._keep(last_events)
+        return last_events
 
     def usage(self) -> Usage | None:
+        """None if there is nothing to bill."""
         usage = self._final_usage or self._usage_so_far()
-        self._final_usage = usage if self.ended else None
+        self._final_usage = usage if self.has_ended else None
         return usage
 
-    def _usage_so_far(self) -> Usage | None:
-        if not self._api.billed or self.status >= 300:
-            return None
-        output = self.reader.output_estimate if self.reader and self._api.generates_text else 0
-        if not self.reading.reports and (self._api.kind == "unknown" or (self.reading.error and not output)):
-            return None
-        if self._ask.max_tokens:
-            output = min(output, self._ask.max_tokens * self._ask.choices)
-        return self.reading.usage(self._ask.prompt_tokens, output)
-
-    def verdict(self) -> tuple[Result, str, str]:
-        """The result, and any error's type and code."""
-        if self.failure:
-            return "server_error", error_type(self.failure.status), self.failure.code
-        if self.status >= 400:
-            kind, code = self.reading.error or (error_type(self.status), "")
-            return "server_error" if self.status >= 500 else "client_error", kind, code or str(self.status)
-        if self.reading.error and self._api.billed:
-            kind, code = self.reading.error
-            by_client = kind in _CLIENT_FAULTS or code in _CLIENT_FAULTS
-            return "client_error" if by_client else "server_error", kind, code or "stream_error"
-        return ("ok", "", "") if self.ended else ("aborted", "aborted", "connection_closed")
+    def ending(self) -> Ending:
+        status = self._status
+        result: Result
+        if self._failure:
+            return Ending("server_error", status, error_type(self._failure.status), self._failure.code)
+        if status >= 400:
+            kind, code = self.parser.error or (error_type(status), "")
+            result = "server_error" if status >= 500 else "client_error"
+            return Ending(result, status, kind, code or str(status))
+        if self.parser.error and self._api.billed:
+            kind, code = self.parser.error
+            result = "client_error" if kind in _CLIENT_FAULTS or code in _CLIENT_FAULTS else "server_error"
+            return Ending(result, status, kind, code or "stream_error")
+        return Ending("ok", status) if self.has_ended else Ending.of_hang_up(status)
 
     def body(self) -> Body | None:
-        streamed = isinstance(self.reader, StreamReader)
-        return Body(bytes(self._kept), self._size, streamed) if self._keep_bytes else None
+        """What was kept of the response, as the client got it."""
+        is_event_stream = isinstance(self._decoder, StreamDecoder)
+        return Body(bytes(self._kept), self._size, is_event_stream) if self._keep_bytes else None
 
     @property
     def _is_generating(self) -> bool:
-        return self._api.generates_text and self.status < 300
+        return self._api.generates_text and self._status < 300
 
-    def _choose_reader(self, start: bytes, end: bool) -> ReplyReader | None:
-        """By the first byte, where the media type is missing or wrong."""
+    def _finish(self) -> bytes:
+        """Gives whatever the decoder still held, and an error event if a stream stopped too soon."""
+        self.has_ended = True
+        decoder = self._decoder
+        rest = decoder.finish() if decoder else b""
+        if isinstance(decoder, StreamDecoder) and decoder.is_cut_short and self._is_generating:
+            self._failure = _CUT_SHORT
+            if self._may_write:
+                rest += decoder.fail(_CUT_SHORT)
+        return rest
+
+    def _usage_so_far(self) -> Usage | None:
+        if not self._api.billed or self._status >= 300:
+            return None
+        parser = self.parser
+        output = self._decoder.output_estimate if self._decoder and self._api.generates_text else 0
+        if not parser.usage_reports and (self._api.kind == "unknown" or (parser.error and not output)):
+            return None
+        if self._parsed.max_tokens:
+            output = min(output, self._parsed.max_tokens * self._parsed.choices)
+        return parser.usage(self._parsed.prompt_tokens, output)
+
+    def _choose_decoder(self, start: bytes, end: bool) -> BodyDecoder | None:
+        """Goes by the first byte, since the media type may be missing or wrong."""
         first = start[:1024].lstrip(b" \t\r\n\xef\xbb\xbf")[:1]
-        if self._opaque or not (first or end):
+        if self._why_unreadable or not (first or end):
             return None
         if first == b"{":
-            self.reader = JsonReader(self.reading, self._edits)
-        elif self._labelled_stream or (first and first in b"de:"):
-            self.reader = StreamReader(self.reading, self._edits)
+            self._decoder = JsonDecoder(self._api.dialect, self.parser, self._edits)
+            # A body that is held for editing may end in trailers, and a reply to those cannot carry it.
+            if self._edits.alias and self._remaining_bytes is None:
+                self._object_end = ObjectEnd()
+        elif self._is_labelled_stream or (first and first in b"de:"):
+            self._decoder = StreamDecoder(self._api.dialect, self.parser, self._edits)
         else:
-            self._opaque, self._problem = True, "unknown_format"
-        return self.reader
+            self._why_unreadable = "unknown_format"
+        return self._decoder
 
     def _inflate(self, inflater: "zlib._Decompress", chunk: bytes) -> bytes:
-        if self._opaque or inflater.eof:
+        if self._why_unreadable or inflater.eof:
             return b""
         try:
-            plain = inflater.decompress(
-                chunk, min(MAX_INFLATION * len(chunk) + 65536, MAX_INFLATED_CHUNK_BYTES)
-            )
+            most = min(MAX_INFLATION * len(chunk) + 65536, MAX_INFLATED_CHUNK_BYTES)
+            plain = inflater.decompress(chunk, most)
             if not inflater.unconsumed_tail:
                 return plain
         except zlib.error:
             pass
-        self._opaque, self._problem, self.reader = True, "encoding", None
+        self._why_unreadable = "encoding"
+        self._decoder = None
         return b""
 
     def _keep(self, data: bytes) -> None:

@@ -1,12 +1,11 @@
 """Which models exist, and which endpoints serve each."""
 
-import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Alias
+from extproc.config.schema import Alias, Target
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.fleet.registry import Fleet
 
@@ -16,6 +15,8 @@ REMEMBER_SECONDS = 3600
 
 @dataclass
 class _Model:
+    """A served model that endpoints list, or listed until `lost_at`."""
+
     card: ModelCard
     pools: set[str] = field(default_factory=set)
     listed_by: list[Endpoint] = field(default_factory=list)
@@ -23,11 +24,16 @@ class _Model:
 
 
 class Catalog:
+    """Learns served models from the endpoints' lists and the pools' settings, and aliases from the config."""
+
     def __init__(self, config: LiveConfig, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
-        self._config, self._fleet, self._clock = config, fleet, clock
+        self._config = config
+        self._fleet = fleet
+        self._clock = clock
+        self._declared: dict[str, frozenset[str]] = {}  # pools, by the models that their settings name
         self._learned: dict[str, _Model] = {}
         self._serving: dict[str, list[Endpoint]] = {}
-        self._unlisted: list[Endpoint] = []
+        self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
         fleet.subscribe(self._on_fleet_change)
         config.subscribe(self._on_fleet_change)
         self._on_fleet_change()
@@ -36,7 +42,7 @@ class Catalog:
         """The endpoints that may take a new request for a served model."""
         if model in self._serving:
             return self._serving[model]
-        pools = self._pools_of(model)
+        pools = self.pools_of(model)
         return [endpoint for endpoint in self._unlisted if not pools or endpoint.pool in pools]
 
     def any_endpoints(self) -> Sequence[Endpoint]:
@@ -48,7 +54,7 @@ class Catalog:
         return ()
 
     def knows(self, name: str) -> bool:
-        return name in self._serving or name in self._config.current.aliases or bool(self._pools_of(name))
+        return name in self._serving or name in self._config.current.aliases or bool(self.pools_of(name))
 
     def parent_of(self, model: str) -> str | None:
         """The base model, if this is a LoRA adapter."""
@@ -61,19 +67,20 @@ class Catalog:
         engines = {endpoint.engine for endpoint in self.serving(model) or self._fleet.endpoints}
         return engines.pop() if len(engines) == 1 else ""
 
-    def served_name(self, name: str) -> str:
-        """Draws an alias's target by weight, from those that have an endpoint if any has."""
+    def expand(self, name: str) -> Sequence[Target]:
+        """An alias's targets. Any other name is its own only target. A target is never expanded again."""
         alias = self._config.current.aliases.get(name)
-        if alias is None:
-            return name
-        targets = [target for target in alias.targets if target.weight]
-        targets = [target for target in targets if self.serving(target.model)] or targets
-        return random.choices(targets, [target.weight for target in targets])[0].model
+        return alias.targets if alias else (Target(name),)
+
+    def pools_of(self, model: str) -> frozenset[str]:
+        """The pools that declare a served model, or have lately had a pod that listed it."""
+        declared = self._declared.get(model, frozenset())
+        known = self._learned.get(model)
+        return declared | known.pools if known and self._is_remembered(known) else declared
 
     def cards(self) -> dict[str, ModelCard]:
         config = self._config.current
-        declared = [model for pool in config.pools for model in pool.models]
-        cards = {name: self._card(name) for name in (*self._learned, *declared) if self._pools_of(name)}
+        cards = {name: self._card(name) for name in (*self._learned, *self._declared) if self.pools_of(name)}
         return dict(
             sorted((cards | {alias.name: self._alias_card(alias) for alias in config.models}).items())
         )
@@ -86,15 +93,14 @@ class Catalog:
         served = max(alias.targets, key=lambda target: target.weight).model
         return self._card(served) | {"id": alias.name, "served_model": served}
 
-    def _pools_of(self, model: str) -> set[str]:
-        pools = {pool.name for pool in self._config.current.pools if model in pool.models}
-        known = self._learned.get(model)
-        return pools | known.pools if known and self._is_remembered(known) else pools
-
     def _is_remembered(self, model: _Model) -> bool:
         return model.lost_at is None or self._clock() - model.lost_at < REMEMBER_SECONDS
 
     def _on_fleet_change(self) -> None:
+        self._declared = {}
+        for pool in self._config.current.pools:
+            for name in pool.models:
+                self._declared[name] = self._declared.get(name, frozenset()) | {pool.name}
         learned: dict[str, _Model] = {}
         for endpoint in self._fleet.endpoints:
             for name, card in endpoint.models.items():

@@ -1,4 +1,4 @@
-"""What each engine calls its load, and how to pick that out of a /metrics page without parsing the rest."""
+"""The table of engines, and how to pick an engine's load out of its /metrics without parsing the rest."""
 
 import math
 import re
@@ -15,6 +15,8 @@ MAX_VALUE = 1e12
 
 
 class Engine(Struct, frozen=True):
+    """All that the gateway knows of one kind of model server."""
+
     name: str
     owned_by: str  # in its /v1/models, which names it when its metrics are off
     waiting: str
@@ -23,6 +25,8 @@ class Engine(Struct, frozen=True):
     cache_info: tuple[str, ...] = ()  # a metric, and those of its labels whose product is the cache's size
     cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
+    reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
+    supports_running_usage: bool = False  # it takes `continuous_usage_stats`, which others may refuse
 
 
 ENGINES = (
@@ -34,6 +38,7 @@ ENGINES = (
         cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
         adapters="vllm:lora_requests_info",
+        supports_running_usage=True,
     ),
     Engine(
         "sglang",
@@ -44,7 +49,13 @@ ENGINES = (
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
     ),
-    Engine("llama.cpp", "llamacpp", "llamacpp:requests_deferred", "llamacpp:requests_processing"),
+    Engine(
+        "llama.cpp",
+        "llamacpp",
+        "llamacpp:requests_deferred",
+        "llamacpp:requests_processing",
+        reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
+    ),
     Engine(
         "tensorrt-llm",
         "tensorrt_llm",
@@ -54,9 +65,15 @@ ENGINES = (
         cache_size=(("trtllm_kv_cache_tokens_per_block", "trtllm_kv_cache_max_blocks"),),
     ),
 )
+_BY_NAME = {engine.name: engine for engine in ENGINES}
+_UNRECOGNISED = Engine("", "", "", "", supports_running_usage=True)
 
 _SAMPLE = re.compile(rb"(?:\{(.*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*+)"|\w+')
+
+
+def engine_named(name: str) -> Engine:
+    return _BY_NAME.get(name, _UNRECOGNISED)
 
 
 def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:

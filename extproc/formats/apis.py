@@ -7,11 +7,16 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
-from extproc.domain.values import Dialect, Operation
+from extproc.formats.dialect import Dialect
+from extproc.formats.dialects.chat import CHAT, COMPLETIONS, PLAIN
+from extproc.formats.dialects.messages import MESSAGES
+from extproc.formats.dialects.responses import RESPONSES
 
 
 class Api(Struct, frozen=True):
-    operation: Operation
+    """What the gateway does with the requests of one route."""
+
+    operation: str  # its name in metrics and the ledger
     dialect: Dialect
     kind: Literal["inference", "count_tokens", "stored_response", "models", "unknown"] = "inference"
 
@@ -21,28 +26,29 @@ class Api(Struct, frozen=True):
 
     @property
     def generates_text(self) -> bool:
-        return self.kind == "inference" and self.dialect != "plain"
+        return self.kind == "inference" and self.dialect.generates_text
 
     @property
     def billed(self) -> bool:
         return self.kind in ("inference", "unknown")
 
 
-UNKNOWN = Api("other", "plain", "unknown")
-_RERANK = Api("rerank", "plain")
-_MODELS = Api("other", "plain", "models")
-_STORED_RESPONSE = Api("other", "responses", "stored_response")
+UNKNOWN = Api("other", PLAIN, "unknown")
+_RERANK = Api("rerank", PLAIN)
+_MODELS = Api("other", PLAIN, "models")
+_STORED_RESPONSE = Api("other", RESPONSES, "stored_response")
 
+# Each path is also served with `/v1` before it.
 _FIXED_PATHS = {
-    ("POST", "/chat/completions"): Api("chat", "chat"),
-    ("POST", "/completions"): Api("text_completion", "completions"),
-    ("POST", "/responses"): Api("responses", "responses"),
-    ("POST", "/embeddings"): Api("embeddings", "plain"),
+    ("POST", "/chat/completions"): Api("chat", CHAT),
+    ("POST", "/completions"): Api("text_completion", COMPLETIONS),
+    ("POST", "/responses"): Api("responses", RESPONSES),
+    ("POST", "/embeddings"): Api("embeddings", PLAIN),
     ("POST", "/rerank"): _RERANK,
     ("POST", "/reranking"): _RERANK,
     ("POST", "/v2/rerank"): _RERANK,
-    ("POST", "/messages"): Api("chat", "messages"),
-    ("POST", "/messages/count_tokens"): Api("other", "messages", "count_tokens"),
+    ("POST", "/messages"): Api("chat", MESSAGES),
+    ("POST", "/messages/count_tokens"): Api("other", MESSAGES, "count_tokens"),
     ("GET", "/models"): _MODELS,
 }
 _PATHS_WITH_AN_ID = (
@@ -51,6 +57,9 @@ _PATHS_WITH_AN_ID = (
     ("DELETE", re.compile(r"/responses/([^/]+)"), _STORED_RESPONSE),
     ("POST", re.compile(r"/responses/([^/]+)/cancel"), _STORED_RESPONSE),
 )
+
+# By the name that a `Request` carries.
+DIALECTS = {api.dialect.name: api.dialect for api in _FIXED_PATHS.values()}
 
 
 def canonical_path(target: str) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from extproc.domain.values import Dialect
+from extproc.formats.dialect import OUTPUT_LIMIT_KEYS, Dialect
+from extproc.formats.dialects.chat import PLAIN
 from extproc.formats.jsonbytes import (
     MAX_SMALL_VALUE_BYTES,
     InvalidJson,
@@ -25,21 +26,11 @@ TOKENS_PER_MEDIA_ITEM = 1000
 MAX_COUNT = 10**7
 MAX_PROMPTS_COUNTED = 10_000
 
-# In the order that chat templates lay them out, which is the order that a prefix cache sees.
-_PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
-_OUTPUT_LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-# The keys that every server obeys. One that a server may ignore can raise our idea of the limit, not set it.
-_BINDING_KEYS = {
-    "chat": ("max_tokens", "max_completion_tokens"),
-    "completions": ("max_tokens",),
-    "messages": ("max_tokens",),
-    "responses": ("max_output_tokens",),
-}
 _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
-).union(("repetition_penalty", "logprobs", *_OUTPUT_LIMIT_KEYS))
+).union(("repetition_penalty", "logprobs", *OUTPUT_LIMIT_KEYS))
 # Too long for us to read, as 8.000… can be, one of these would still bind the server.
-_GUARDED_KEYS = frozenset(("stream", "background", "n", *_OUTPUT_LIMIT_KEYS))
+_GUARDED_KEYS = frozenset(("stream", "background", "n", *OUTPUT_LIMIT_KEYS))
 # vLLM reads flags as pydantic does.
 _TRUE_WORDS = ("true", "1", "on", "t", "y", "yes")
 
@@ -52,7 +43,7 @@ _ONE_PROMPT = re.compile(rb'"(?:[^"\\]++|\\.)*+"|\[[^\]]*+')
 
 
 class ParsedRequest(Struct, kw_only=True):
-    """Read as best we can: a field of the wrong type counts as absent, and is the server's to refuse."""
+    """The fields of a body that matter to us. One of the wrong type is absent: the server can refuse it."""
 
     model: str = ""
     stream: bool = False
@@ -74,7 +65,7 @@ class ParsedRequest(Struct, kw_only=True):
         return self.choices_per_prompt * self.prompts
 
 
-def read_request(body: bytes, dialect: Dialect = "plain") -> ParsedRequest:
+def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
     """Raises InvalidJson unless the body is a JSON object."""
     found = fields(body)
     for key in _GUARDED_KEYS.intersection(found) if len(body) > MAX_SMALL_VALUE_BYTES else ():
@@ -83,7 +74,7 @@ def read_request(body: bytes, dialect: Dialect = "plain") -> ParsedRequest:
     settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}
-    prompt = [memoryview(found[key]) for key in _PROMPT_KEYS if key in found]
+    prompt = [memoryview(found[key]) for key in dialect.prompt_keys if key in found]
     return ParsedRequest(
         model=text(small_value(found.get("model")), 512),
         stream=_flag(small_value(found.get("stream"))),
@@ -148,8 +139,9 @@ def _count(value: Any) -> int | None:
 
 
 def _output_limit(settings: dict[str, Any], dialect: Dialect) -> int | None:
-    given = {key: _count(settings[key]) or 0 for key in _OUTPUT_LIMIT_KEYS if settings.get(key) is not None}
-    binds = any(key in given for key in _BINDING_KEYS.get(dialect, _OUTPUT_LIMIT_KEYS))
+    """The most output that a choice can have. A key that a server may ignore can raise it, but not set it."""
+    given = {key: _count(settings[key]) or 0 for key in OUTPUT_LIMIT_KEYS if settings.get(key) is not None}
+    binds = any(key in given for key in dialect.binding_limit_keys)
     return max(given.values()) if binds and all(given.values()) else None  # llama.cpp reads -1 as no limit
 
 

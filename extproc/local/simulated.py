@@ -65,7 +65,9 @@ class SimulatedServer:
             await asyncio.sleep(self.first_token_seconds)
             if api.generates_text:
                 counts = (ask.prompt_tokens, self._use_cache(ask), output)
-                generation = Generation(api.dialect, model, *counts, ask.wants_usage, ask.wants_running_usage)
+                generation = Generation(
+                    api.dialect.name, model, *counts, ask.wants_usage, ask.wants_running_usage
+                )
                 response = await self._generate(request, generation, ask.stream)
             else:
                 response = web.json_response(scores(api.operation, model, ask.prompt_tokens))

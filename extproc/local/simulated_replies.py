@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from extproc.domain.values import Dialect, Operation
 from extproc.formats.sse import encode_event
 
 Json = dict[str, Any]
@@ -31,7 +30,7 @@ _WORDS = (
 
 @dataclass
 class Generation:
-    dialect: Dialect
+    dialect: str
     model: str
     input_tokens: int
     cached_tokens: int
@@ -144,7 +143,7 @@ class Generation:
         return {**identity, "content": content, "stop_reason": stop_reason, "usage": usage}
 
 
-def scores(operation: Operation, model: str, input_tokens: int) -> Json:
+def scores(operation: str, model: str, input_tokens: int) -> Json:
     if operation == "rerank":
         results = [{"index": 0, "relevance_score": 0.5}]
         return {"model": model, "usage": {"total_tokens": input_tokens}, "results": results}

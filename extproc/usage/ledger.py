@@ -41,11 +41,11 @@ class LedgerEntryBuilder:
         self._tenants: set[str] = set()
 
     def entry(self, outcome: Outcome) -> LedgerEntry | None:
-        """The outcome's entry, or None for a request that we refused or answered ourselves."""
+        """The outcome's entry, or None for a request that never went to a server."""
         request = outcome.request
         usage = outcome.usage or Usage()
-        was_sent = outcome.usage or outcome.endpoint or request.operation != "other"
-        if not was_sent or (outcome.result == "rejected" and not outcome.usage):
+        is_for_a_server = outcome.usage or outcome.endpoint or request.operation != "other"
+        if not (outcome.was_sent and is_for_a_server) or (outcome.result == "rejected" and not outcome.usage):
             return None
         served = outcome.usage is not None
         key = UsageKey(

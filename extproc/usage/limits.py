@@ -145,7 +145,8 @@ class LimitReservation:
 
     def settle(self, outcome: Outcome) -> None:
         tokens = outcome.usage.total if outcome.usage else 0
-        self.release({"requests": int(outcome.result != "rejected"), "tokens": tokens, "spend": outcome.cost})
+        requests = int(outcome.was_sent and outcome.result != "rejected")
+        self.release({"requests": requests, "tokens": tokens, "spend": outcome.cost})
 
     def cancel(self) -> None:
         """Gives everything back, as if the request had never come."""

@@ -6,6 +6,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from extproc.domain.values import NANOS_PER_UNIT, Outcome
+from extproc.formats.apis import DIALECTS
 from extproc.usage.labels import Labels
 
 _GEN_AI = ("gen_ai_operation_name", "gen_ai_request_model", "gen_ai_response_model")
@@ -82,7 +83,7 @@ class UsageMetrics:
         if outcome.cost:
             self._cost(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
         self._token_usage(*gen_ai, "input").observe(usage.input)
-        if request.dialect != "plain":
+        if DIALECTS[request.dialect].generates_text:
             self._token_usage(*gen_ai, "output").observe(usage.output)
         if outcome.first_token is not None:
             self._first_token(*gen_ai).observe(outcome.first_token)

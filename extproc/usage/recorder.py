@@ -1,7 +1,7 @@
 """Keeps recent exchanges in memory. It only files values; `records.py` does the work when someone reads."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from extproc.config import LiveConfig
 from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Request
+from extproc.fleet.catalog import Catalog
 from extproc.formats.excerpts import without_credentials, without_media
 
 # What a record without bodies counts against the byte budget.
@@ -53,19 +54,15 @@ class RecordedExchange:
         return RECORD_BYTES + sum(len(body.data) for body in (self.prompt, self.reply) if body)
 
 
-def served_names(config: Config, model: str) -> Collection[str]:
-    alias = config.aliases.get(model)
-    return [target.model for target in alias.targets] if alias else [model]
-
-
 class Recorder:
     """Keeps the open requests, the last few of each model and the last failures, within a byte budget.
 
     An entry lives while it is open, or is in its model's ring or in the ring of failures.
     """
 
-    def __init__(self, config: LiveConfig) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
         self.size = 0
+        self._catalog = catalog
         self._config = config
         self._previous = config.current
         self._entries: OrderedDict[str, RecordedExchange] = OrderedDict()  # by when they last changed
@@ -112,7 +109,7 @@ class Recorder:
         return self._remove_all(self._matcher(RecordFilter(model=model, state="all")))
 
     def _matcher(self, query: RecordFilter) -> Callable[[RecordedExchange], bool]:
-        models = served_names(self._config.current, query.model)
+        models = [target.full_name for target in self._catalog.expand(query.model)]
 
         def matches(entry: RecordedExchange) -> bool:
             request = entry.request

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from extproc.formats.apis import DIALECTS
 from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.reassembly import reassemble
 from extproc.usage.outcome_fields import common_fields
@@ -36,7 +37,9 @@ def to_record(entry: RecordedExchange, with_bodies: bool) -> Record:
         record["request"], record["request_truncated"] = _show(entry.prompt, entry.prompt.data)
     if with_bodies and entry.reply and outcome:
         data = entry.reply.data
-        if entry.reply.is_event_stream and (whole := reassemble(data, request.dialect, outcome.usage)):
+        if entry.reply.is_event_stream and (
+            whole := reassemble(data, DIALECTS[request.dialect], outcome.usage)
+        ):
             # A tool call's arguments came in pieces, and only now have keys to be known by.
             data = without_credentials(
                 json.dumps(whole, ensure_ascii=False).encode(errors="backslashreplace")

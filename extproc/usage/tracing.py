@@ -15,6 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from extproc.config.schema import Tracing
 from extproc.domain.address import split_address
 from extproc.domain.values import Outcome
+from extproc.formats.apis import DIALECTS
 
 EXPORT_SECONDS = 2
 _PARAMETERS = {
@@ -73,7 +74,7 @@ def _attributes(outcome: Outcome, operation: str) -> dict[str, Any]:
     host, port = split_address(outcome.endpoint) if outcome.endpoint else (None, None)
     attributes = {
         "gen_ai.operation.name": operation,
-        "gen_ai.provider.name": "anthropic" if request.dialect == "messages" else "openai",
+        "gen_ai.provider.name": DIALECTS[request.dialect].vendor,
         "gen_ai.request.model": request.model,
         "gen_ai.request.stream": request.stream,
         "gen_ai.response.id": outcome.response_id,

@@ -1,10 +1,11 @@
 """Every error of our HTTP listeners is JSON in OpenAI's shape."""
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from extproc.domain.values import Refusal
-from extproc.formats.errors import error_body
+from extproc.formats.errors import openai_error
 
 
 @web.middleware
@@ -20,6 +21,6 @@ async def refusals_as_json(request: web.Request, handler: Handler) -> web.Stream
     return web.Response(
         status=refusal.status,
         headers=refusal.headers,
-        body=error_body(refusal),
+        body=msgspec.json.encode(openai_error(refusal)),
         content_type="application/json",
     )

@@ -11,7 +11,7 @@ from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
 from extproc.domain.values import Refusal
 from extproc.fleet.catalog import Catalog
-from extproc.usage.recorder import RecordedExchange, Recorder, RecordFilter, served_names
+from extproc.usage.recorder import RecordedExchange, Recorder, RecordFilter
 from extproc.usage.records import BODY_FIELDS, Record, to_record
 from extproc.web.replies import json_page
 
@@ -118,7 +118,8 @@ class RecorderApi:
     def _describe(self, model: str) -> dict[str, Any]:
         config = self._config.current
         catalog = self._catalog
-        served = served_names(config, model)
+        expanded = catalog.expand(model)
+        served = [target.full_name for target in expanded]
         servers = [
             {
                 "endpoint": endpoint.address,
@@ -132,9 +133,7 @@ class RecorderApi:
         ]
         declared = [pool.name for pool in config.pools if not set(served).isdisjoint(pool.models)]
         pools = list(dict.fromkeys([server["pool"] for server in servers] + [*declared]))
-        alias = config.aliases.get(model)
-        weights = [(each.full_name, each.weight) for each in alias.targets] if alias else [(model, 1)]
-        targets = [{"model": name, "weight": weight} for name, weight in weights]
+        targets = [{"model": target.full_name, "weight": target.weight} for target in expanded]
         return {"pool": next(iter(pools), None), "pools": pools, "targets": targets, "servers": servers}
 
 

@@ -8,7 +8,7 @@ from itertools import product
 import httpx2 as httpx
 import pytest
 
-from extproc.envoy.response_side import SLICE_BYTES
+from extproc.envoy.response_modes import SLICE_BYTES
 from testkit.ext_proc import CHAT_HEADERS, headers, message, replies_to
 from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, chat, pool, processor_of

@@ -265,7 +265,6 @@ async def test_a_fault_of_ours_leaves_nothing_held_by_a_line(step):
         assert rig.only_outcome().request.batch
 
 
-@pytest.mark.xfail(strict=True)
 async def test_an_alias_whose_target_has_the_name_of_an_alias_is_expanded_once():
     config = {"models": [alias("old", llama=1), alias("llama", qwen=1)]}
     async with (
@@ -278,7 +277,6 @@ async def test_an_alias_whose_target_has_the_name_of_an_alias_is_expanded_once()
         assert rig.only_outcome().model == "llama"
 
 
-@pytest.mark.xfail(strict=True)
 async def test_a_line_for_a_canary_is_not_refused_while_only_one_target_has_room():
     config = {"models": [alias("llama", llama=10**6, qwen=1)], "admission": {"maxRequestsPerEndpoint": 1}}
     async with (

@@ -81,7 +81,6 @@ async def test_a_server_that_never_answers_gives_a_timeout(request_mode, respons
         assert (ending_of(outcome), outcome.endpoint) == (("server_error", *TIMED_OUT), POD)
 
 
-@pytest.mark.xfail(strict=True)
 async def test_a_request_that_is_cut_off_before_any_response_is_billed_its_prompt():
     async with running(TIMED) as rig:
         await sent(rig)

@@ -115,7 +115,6 @@ async def test_a_client_that_leaves_while_uploading_is_charged_nothing(request_m
         assert rig.charged == {}
 
 
-@pytest.mark.xfail(strict=True)
 async def test_a_client_that_leaves_before_sending_its_body_is_not_in_the_ledger():
     async with running(ENFORCING) as rig:
         envoy = rig.open()

@@ -101,7 +101,7 @@ async def test_an_aliased_stream_is_rewritten_both_ways_and_billed(request_mode,
         *((mode, ending) for mode in SHOWS_WHOLE_RESPONSE for ending in ("length", "end_of_stream")),
         (BUFFERED, "trailers"),
         (DUPLEX, "trailers"),
-        pytest.param(STREAMED, "trailers", marks=pytest.mark.xfail(strict=True)),
+        (STREAMED, "trailers"),
     ],
 )
 @pytest.mark.parametrize("request_mode", PICKS_BY_BODY)

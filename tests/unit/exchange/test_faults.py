@@ -59,7 +59,6 @@ async def test_a_fault_in_one_reader_of_outcomes_does_not_reach_the_others():
             assert (ending_of(rig.only_outcome()), rig.faults) == (OK, 1)
 
 
-@pytest.mark.xfail(strict=True)
 async def test_a_fault_while_settling_still_gives_back_the_lease_and_the_reservation():
     async with running(ENFORCING) as rig:
         envoy = await sent(rig)

@@ -181,7 +181,7 @@ async def create_response(rig, response_id, model, caller="acme", **fields):
 
 @pytest.mark.parametrize(
     ("pods", "model"),
-    [(TWO_PODS, "llama"), pytest.param(TWO_MODELS, "split", marks=pytest.mark.xfail(strict=True))],
+    [(TWO_PODS, "llama"), (TWO_MODELS, "split")],
     ids=["model", "weighted_alias"],
 )
 async def test_follow_ups_go_to_the_pod_that_holds_the_response(pods, model):

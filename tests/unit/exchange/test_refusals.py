@@ -138,9 +138,7 @@ async def test_the_list_of_models_is_answered_without_a_pod(caller, models, mode
         assert (rig.ledger, rig.charged) == ([], {})
 
 
-@pytest.mark.parametrize(
-    "is_removed", [False, pytest.param(True, marks=pytest.mark.xfail(strict=True))], ids=["kept", "removed"]
-)
+@pytest.mark.parametrize("is_removed", [False, True], ids=["kept", "removed"])
 @pytest.mark.parametrize(("caller", "status"), [("confined", 404), ("spent", 429)])
 async def test_a_tenant_keeps_its_restrictions_through_a_reload_mid_upload(caller, status, is_removed):
     async with running(TENANTS) as rig:
@@ -152,7 +150,6 @@ async def test_a_tenant_keeps_its_restrictions_through_a_reload_mid_upload(calle
         assert rig.only_outcome().result == "rejected"
 
 
-@pytest.mark.xfail(strict=True)
 @pytest.mark.parametrize("caller", ["acme", "confined"])
 async def test_a_body_too_irregular_to_rewrite_is_the_clients_fault(caller):
     body = b'{"model":"chat","a":0,"a":[%s0]}' % (b"0," * 500_000)

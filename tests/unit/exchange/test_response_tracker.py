@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from extproc.domain.values import Usage
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.formats.apis import find_api
-from extproc.formats.chat import ChatReading
-from extproc.formats.reply import Edits
+from extproc.formats.body_decoder import ResponseEdits
+from extproc.formats.dialects.chat import ChatParser
 from extproc.formats.request import ParsedRequest, read_request
 from testkit.captures import cut, load_captures
 
 CHAT, MESSAGES, RESPONSES = "/chat/completions", "/messages", "/responses"
 DONE = b"data: [DONE]\n\n"
-ALL_EDITS = Edits("alias €", hide_usage=True, hide_running_usage=True)
+ALL_EDITS = ResponseEdits("alias €", hide_usage=True, hide_running_usage=True)
 
 
 def watch(chunks, path=CHAT, ask=None, edits=None, end=True, headers=None):
@@ -26,7 +26,7 @@ def watch(chunks, path=CHAT, ask=None, edits=None, end=True, headers=None):
         ask or ParsedRequest(prompt_tokens=99),
         200,
         headers or {},
-        edits or Edits(),
+        edits or ResponseEdits(),
         0,
     )
     out = b"".join(watched.feed(chunk, end=False) for chunk in chunks)
@@ -65,7 +65,7 @@ def test_every_cut_of_every_spelling_gives_the_same_count_and_bytes(newline, fie
     stream = spell(kept + hidden + DONE)
     for chunks in [*(cut(stream, [point]) for point in range(len(stream))), cut(stream, range(len(stream)))]:
         watched, out = watch(
-            chunks, edits=Edits(hide_usage=True), headers={"content-type": "text/event-stream"}
+            chunks, edits=ResponseEdits(hide_usage=True), headers={"content-type": "text/event-stream"}
         )
         assert (watched.usage(), out) == (Usage(7, 3), spell(kept + DONE))
 
@@ -73,7 +73,7 @@ def test_every_cut_of_every_spelling_gives_the_same_count_and_bytes(newline, fie
 @settings(max_examples=400)
 @given(
     st.sampled_from([each for each in load_captures() if each.status == 200]),
-    st.sampled_from([Edits(), ALL_EDITS]),
+    st.sampled_from([ResponseEdits(), ALL_EDITS]),
     st.data(),
 )
 def test_cuts_change_nothing_in_a_capture(capture, edits, data):
@@ -81,7 +81,7 @@ def test_cuts_change_nothing_in_a_capture(capture, edits, data):
     points = data.draw(st.lists(st.integers(0, len(body)), max_size=60))
     whole, whole_out = watch([body], capture.request["path"], ask, edits)
     pieces, pieces_out = watch(cut(body, points), capture.request["path"], ask, edits)
-    assert (pieces.usage(), pieces.verdict(), pieces_out) == (whole.usage(), whole.verdict(), whole_out)
+    assert (pieces.usage(), pieces.ending(), pieces_out) == (whole.usage(), whole.ending(), whole_out)
 
 
 def test_without_edits_each_chunk_passes_at_once():
@@ -97,7 +97,7 @@ def test_running_totals_are_snapshots_and_null_erases_nothing():
 
 def test_an_event_with_content_and_usage_is_not_hidden():
     stream = events(delta("a", usage=usage(7, 1))) + DONE
-    assert watch([stream], edits=Edits(hide_usage=True))[1] == stream
+    assert watch([stream], edits=ResponseEdits(hide_usage=True))[1] == stream
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_wrongly_typed_usage_counts_as_missing(wrong):
 
 def test_a_reported_zero_is_not_replaced_by_an_estimate():
     watched, _ = watch([events(delta("a", usage=usage(0, 0)), delta("b"))], end=False)
-    assert (watched.usage(), watched.verdict()[0]) == (Usage(0, 0), "aborted")
+    assert (watched.usage(), watched.ending()[0]) == (Usage(0, 0), "aborted")
 
 
 def test_an_estimate_weighs_long_deltas_and_stops_at_max_tokens():
@@ -179,13 +179,13 @@ def test_an_abandoned_anthropic_stream_keeps_its_input_and_estimates_its_output(
 def test_every_final_responses_event_is_metered(ending, result):
     response = {"output": "a\u2028b", "usage": {"input_tokens": 6, "output_tokens": 16}}
     watched, _ = watch([events({"type": f"response.{ending}", "response": response})], RESPONSES, end=False)
-    assert (watched.usage(), watched.verdict()[0]) == (Usage(6, 16), result)
+    assert (watched.usage(), watched.ending()[0]) == (Usage(6, 16), result)
 
 
 def test_a_last_event_without_its_blank_line_counts():
     stream = events({"choices": [{"finish_reason": "stop"}]}, {"usage": usage(7, 3)}).rstrip()
     watched, out = watch([stream])
-    assert (watched.usage(), watched.verdict()[0], out) == (Usage(7, 3), "ok", stream)
+    assert (watched.usage(), watched.ending()[0], out) == (Usage(7, 3), "ok", stream)
 
 
 def test_a_gzip_bomb_passes_unread():
@@ -196,7 +196,7 @@ def test_a_gzip_bomb_passes_unread():
 
 @pytest.mark.parametrize("reply", [events(delta("a", model="m")) + DONE, b'{"model":"m"}'])
 def test_a_fault_in_reading_costs_the_client_no_byte(monkeypatch, reply):
-    monkeypatch.setattr(ChatReading, "read", lambda *_: 1 / 0)
+    monkeypatch.setattr(ChatParser, "read", lambda *_: 1 / 0)
     watched, out = watch(cut(reply, [5, 30]), edits=ALL_EDITS)
     assert (out, watched.problem) == (reply, "fault")
 

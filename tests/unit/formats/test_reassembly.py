@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from extproc.domain.values import Usage
-from extproc.formats.apis import find_api
+from extproc.formats.apis import DIALECTS, find_api
 from extproc.formats.excerpts import without_media
 from extproc.formats.reassembly import reassemble
 from testkit.captures import load_captures
@@ -28,13 +28,13 @@ def stream_of(*events):
 
 def chat_of(*deltas):
     events = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
-    return reassemble(stream_of(*events), "chat", None)["choices"][0]["message"]
+    return reassemble(stream_of(*events), DIALECTS["chat"], None)["choices"][0]["message"]
 
 
 @pytest.mark.parametrize("capture", [each for each in STREAMS if "hangup" not in each.case], ids=str)
 def test_every_captured_stream_passes_the_sdks_strict_types(capture):
     whole = reassemble(capture.body.encode(), dialect_of(capture), None)
-    reply = SDK_TYPES[dialect_of(capture)].model_validate_json(json.dumps(whole), strict=True)
+    reply = SDK_TYPES[dialect_of(capture).name].model_validate_json(json.dumps(whole), strict=True)
     assert getattr(reply, "choices", None) or getattr(reply, "output", None) or reply.content
 
 
@@ -45,10 +45,12 @@ def test_a_stream_cut_anywhere_gives_what_had_come(capture):
         assert reassemble(body[:end], dialect_of(capture), None)["id"]
 
 
-@pytest.mark.parametrize("capture", [each for each in STREAMS if dialect_of(each) == "responses"], ids=str)
+@pytest.mark.parametrize(
+    "capture", [each for each in STREAMS if dialect_of(each).name == "responses"], ids=str
+)
 def test_responses_deltas_add_up_to_the_final_event(capture):
     def texts(stream):
-        output = reassemble(stream, "responses", None)["output"]
+        output = reassemble(stream, DIALECTS["responses"], None)["output"]
         return [(part["type"], part["text"]) for item in output for part in item["content"]]
 
     body = capture.body.encode()
@@ -85,13 +87,15 @@ def test_choices_stay_apart_and_survive_a_usage_only_ending():
         {"choices": [{"index": index, "delta": {"content": text}, "finish_reason": reason}]}
         for index, text, reason in pieces
     ]
-    whole = reassemble(stream_of(*events, {"choices": [], "usage": {"total_tokens": 9}}), "chat", None)
+    whole = reassemble(
+        stream_of(*events, {"choices": [], "usage": {"total_tokens": 9}}), DIALECTS["chat"], None
+    )
     choices = [(choice["message"]["content"], choice["finish_reason"]) for choice in whole["choices"]]
     assert (choices, whole["usage"]) == ([("red", "stop"), ("blue", "length")], {"total_tokens": 9})
 
 
 def test_usage_that_the_client_did_not_ask_for_is_put_back():
-    whole = reassemble(stream_of({"choices": [{"delta": {"content": "a"}}]}), "chat", Usage(7, 3))
+    whole = reassemble(stream_of({"choices": [{"delta": {"content": "a"}}]}), DIALECTS["chat"], Usage(7, 3))
     assert whole["usage"] == {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
 
 
@@ -102,20 +106,20 @@ def test_reasoning_keeps_the_name_it_came_with():
 
 def test_anthropic_tool_input_is_decoded():
     capture = next(each for each in STREAMS if each.case == "messages-stream-tool-call")
-    block = reassemble(capture.body.encode(), "messages", None)["content"][-1]
+    block = reassemble(capture.body.encode(), DIALECTS["messages"], None)["content"][-1]
     assert (block["name"], "city" in block["input"], "partial_json" in block) == ("get_weather", True, False)
 
 
 def test_an_error_inside_a_stream_keeps_the_text_before_it():
     events = {"choices": [{"delta": {"content": "so far"}}]}, {"error": {"code": 500}}
-    whole = reassemble(stream_of(*events), "chat", None)
+    whole = reassemble(stream_of(*events), DIALECTS["chat"], None)
     assert (whole["choices"][0]["message"]["content"], whole["error"]) == ("so far", {"code": 500})
 
 
 @pytest.mark.parametrize("dialect", SDK_TYPES)
 @pytest.mark.parametrize("stream", [b"", b"data: {\n\n", b'data: {"choices":[7],"response":7}\n\n'])
 def test_nonsense_is_not_reassembled(dialect, stream):
-    assert reassemble(stream, dialect, None) is None
+    assert reassemble(stream, DIALECTS[dialect], None) is None
 
 
 def test_media_gives_way_to_its_size():

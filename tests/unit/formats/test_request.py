@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.config import Config
-from extproc.exchange.rewriting import rewrite_request
-from extproc.formats.apis import canonical_path, find_api
+from extproc.exchange.rewriting import rewrite_body
+from extproc.fleet.engines import engine_named
+from extproc.formats.apis import DIALECTS, canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson, fields, members, remove_member, set_member
 from extproc.formats.request import TOKENS_PER_MEDIA_ITEM, read_request, repeats_model
 
@@ -102,7 +103,7 @@ def test_any_prompt_is_read(fields, prompts):
     ],
 )
 def test_a_key_that_the_server_may_ignore_is_no_output_limit(dialect, fields, limit):
-    assert read_request(json.dumps(fields).encode(), dialect).max_tokens == limit
+    assert read_request(json.dumps(fields).encode(), DIALECTS[dialect]).max_tokens == limit
 
 
 def test_an_image_is_not_estimated_by_its_size():
@@ -141,8 +142,8 @@ def test_logged_parameters_hold_no_text():
 )
 def test_usage_is_asked_for_only_where_it_is_needed_and_allowed(path, body, expected):
     data = body.encode()
-    edited, edits = rewrite_request(
-        data, find_api("POST", path)[0], read_request(data), "", "", Config(), True
+    edited, edits = rewrite_body(
+        data, find_api("POST", path)[0], read_request(data), "", engine_named(""), Config(), True
     )
     assert (edited.decode(), edits.hide_usage) == (expected or body, expected is not None)
 

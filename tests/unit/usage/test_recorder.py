@@ -4,6 +4,8 @@ import pytest
 
 from extproc.config import LiveConfig, parse_config
 from extproc.domain.values import Body, Outcome, Request
+from extproc.fleet.catalog import Catalog
+from extproc.fleet.registry import Fleet
 from extproc.usage.recorder import Recorder, RecordFilter
 from extproc.usage.records import to_record
 
@@ -11,7 +13,8 @@ from extproc.usage.records import to_record
 @pytest.mark.parametrize(("limit", "is_cut"), [(1000, False), (45, True)])
 def test_a_credential_in_a_body_is_not_held_in_memory(limit, is_cut):
     settings = b"{recordBodies: true, recorder: {maxBodyBytes: %d}}" % limit
-    recorder = Recorder(LiveConfig(parse_config(settings)))
+    config = LiveConfig(parse_config(settings))
+    recorder = Recorder(config, Catalog(config, Fleet()))
     request = Request(
         id="r", received_at=0, method="POST", path="/", operation="other", dialect="plain", tenant="a"
     )

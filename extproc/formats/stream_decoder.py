@@ -5,15 +5,11 @@ from typing import NamedTuple
 
 from extproc.domain.values import Refusal
 from extproc.formats import sse
+from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
+from extproc.formats.dialect import Dialect
 from extproc.formats.jsonbytes import InvalidJson, remove_member
-from extproc.formats.reading import Reading
-from extproc.formats.reply import Edits, ReplyReader, text_pattern
+from extproc.formats.response_parser import ResponseParser
 
-_DELTA = text_pattern(
-    "content", "text", "reasoning", "reasoning_content", "arguments", "thinking", "partial_json"
-)
-# Responses events repeat the whole text when each part ends, under the keys above.
-_RESPONSES_DELTA = text_pattern("delta")
 _MODEL_KEY = b'"model"'
 _MODEL_MEMBER = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*+"')
 _MAX_TEMPLATE_BYTES = 2048
@@ -28,12 +24,14 @@ class _AliasTemplate(NamedTuple):
     new: bytes
 
 
-class StreamReader(ReplyReader):
-    def __init__(self, reading: Reading, edits: Edits) -> None:
-        super().__init__(reading, edits)
+class StreamDecoder(BodyDecoder):
+    """Reads events as they come. With edits, it holds back the start of an event until its end arrives."""
+
+    def __init__(self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits) -> None:
+        super().__init__(parser, edits)
         self._framer = sse.Framer()
-        self._find_text = (_RESPONSES_DELTA if reading.envelope == "response" else _DELTA).findall
-        self._find_marker = reading.marker.search
+        self._find_text = dialect.streamed_text.findall
+        self._find_marker = parser.marker.search
         self._has_events = False
         self._template: _AliasTemplate | None = None
         self._inside_event = False  # the client has the start of an event and not its end
@@ -42,7 +40,7 @@ class StreamReader(ReplyReader):
     def is_cut_short(self) -> bool:
         """No finish and no error so far, in a stream that we could read. Any other passes as it is."""
         readable = not self.problem or (self._has_events and self.problem not in ("oversize", "fault"))
-        return readable and not (self.reading.finished or self.reading.error)
+        return readable and not (self.parser.saw_finish_reason or self.parser.error)
 
     def feed(self, chunk: bytes) -> bytes:
         whole = self._framer.feed(chunk)
@@ -62,11 +60,15 @@ class StreamReader(ReplyReader):
 
     def fail(self, refusal: Refusal) -> bytes:
         """Ends the stream with an error that stands as an event of its own."""
-        return self.finish() + b"\n\n" * self._inside_event + self.reading.error_ending(refusal)
+        rest = self.finish()
+        if self._inside_event:
+            rest += b"\n\n"
+        return rest + self.parser.error_ending(refusal)
 
     def _read(self, whole: bytes) -> bytes:
-        if self._has_events and not self.reading.closed and not self._is_marked(whole):
-            models, like = whole.count(_MODEL_KEY) if self._alias else 0, self._template
+        if self._has_events and not self.parser.saw_last_event and not self._is_marked(whole):
+            models = whole.count(_MODEL_KEY) if self._alias else 0
+            like = self._template
             if not models:
                 self._estimate_output(self._find_text(whole))
                 return whole
@@ -84,7 +86,7 @@ class StreamReader(ReplyReader):
         return b"[DONE]" in events or b"error" in events or self._find_marker(events) is not None
 
     def _read_event(self, event: bytes) -> bytes:
-        if self.reading.closed:
+        if self.parser.saw_last_event:
             return event
         self._estimate_output(self._find_text(event))
         data = edited = sse.event_data(event)
@@ -92,7 +94,7 @@ class StreamReader(ReplyReader):
             if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):
                 # Even an event that will not decode shows that this is a stream of ours, cut short.
                 self._has_events |= data.startswith(b"{")
-                usage_only = self.reading.read(data)
+                usage_only = self.parser.read(data)
                 if usage_only and self._edits.hide_usage:
                     return sse.without_event(event)
                 if self._edits.hide_running_usage and not usage_only:
@@ -106,17 +108,18 @@ class StreamReader(ReplyReader):
 
     def _learn_template(self, event: bytes, edited: bytes) -> None:
         if len(event) < _MAX_TEMPLATE_BYTES and event.count(_MODEL_KEY) == 1:
-            old, new = _MODEL_MEMBER.search(event), _MODEL_MEMBER.search(edited)
+            old = _MODEL_MEMBER.search(event)
+            new = _MODEL_MEMBER.search(edited)
             if old and new:
                 self._template = _AliasTemplate(event[: old.end()], event[old.start() :], old[0], new[0])
 
     def _holds_json(self, event: bytes, data: bytes) -> bool:
         """Takes in what an event says outside JSON: the end, an error by name, or mere noise."""
         if data.strip() == b"[DONE]":
-            self.reading.finished = self.reading.closed = True
+            self.parser.note_last_event()
             return False
         if b"error" in event and (sse.event_name(event) == b"error" or event.startswith(b"error:")):
-            self.reading.note_error(None)
+            self.parser.note_error(None)
         if not data and event.strip() and not event.lstrip().startswith((b":", b"event:", b"id:", b"retry:")):
             self.problem = self.problem or "unknown_format"
         return bool(data)

@@ -7,21 +7,43 @@ choices and before the prompt's log probabilities.
 
 import re
 
+from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
+from extproc.formats.dialect import Dialect
 from extproc.formats.jsonbytes import InvalidJson
-from extproc.formats.reading import Reading
-from extproc.formats.reply import Edits, ReplyReader, text_pattern
+from extproc.formats.response_parser import ResponseParser
 
 MAX_WHOLE_BYTES = 4 * 1024 * 1024
 END_BYTES = 16 * 1024
 
-_TEXT = text_pattern("content", "text", "reasoning", "reasoning_content", "arguments", "thinking")
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _AFTER_ARRAY = re.compile(rb'\]\s*,(?=\s*")')
 _USAGE = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
 
 
-class JsonReader(ReplyReader):
-    def __init__(self, reading: Reading, edits: Edits) -> None:
-        super().__init__(reading, edits)
+class ObjectEnd:
+    """Finds the end of a JSON object that arrives in chunks, by counting the braces outside its strings."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._open_escape = b""
+
+    def is_reached_by(self, chunk: bytes) -> bool:
+        unescaped = _ESCAPE.sub(b"", self._open_escape + chunk)
+        self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
+        pieces = unescaped.split(b'"')
+        outside_strings = b"".join(pieces[self._in_string :: 2])
+        self._in_string ^= len(pieces) % 2 == 0
+        self._depth += outside_strings.count(b"{") - outside_strings.count(b"}")
+        return self._depth <= 0
+
+
+class JsonDecoder(BodyDecoder):
+    """Keeps the body until it ends, and then reads it once."""
+
+    def __init__(self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits) -> None:
+        super().__init__(parser, edits)
+        self._find_text = dialect.whole_text.findall
         self._editing = bool(edits.alias)
         self._kept = bytearray()
         self._oversize = False
@@ -44,18 +66,18 @@ class JsonReader(ReplyReader):
         kept = bytes(self._kept)
         self._kept.clear()
         edited = self._read_end(kept) if self._oversize else self._read(kept)
-        if self._passed_usage and not self.reading.reports:
+        if self._passed_usage and not self.parser.usage_reports:
             self._read(b"{%s}" % self._passed_usage)
-        if edited is None or (self._oversize and not self.reading.reports):
+        if edited is None or (self._oversize and not self.parser.usage_reports):
             self.problem = self.problem or ("oversize" if self._oversize else "invalid_json")
-        if not self.reading.reports:
-            self._estimate_output(_TEXT.findall(kept))
-        self.reading.finished = True
+        if not self.parser.usage_reports:
+            self._estimate_output(self._find_text(kept))
+        self.parser.note_whole_body()
         return (edited or kept) if self._editing else b""
 
     def _read(self, document: bytes) -> bytes | None:
         try:
-            self.reading.read(document)
+            self.parser.read(document)
             return self._restore_alias(document) if self._alias else document
         except InvalidJson:
             return None

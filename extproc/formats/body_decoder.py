@@ -1,35 +1,17 @@
-"""What the readers of streamed and of whole replies have in common."""
+"""What the decoders of streamed and of whole responses have in common."""
 
-import re
 from abc import ABC, abstractmethod
 
 import msgspec
 from msgspec import Struct
 
-from extproc.domain.values import Dialect
-from extproc.formats.chat import ChatReading
 from extproc.formats.jsonbytes import fields, set_member
-from extproc.formats.messages import MessagesReading
-from extproc.formats.reading import Reading
 from extproc.formats.request import BYTES_PER_TOKEN
-from extproc.formats.responses import ResponsesReading
-
-READINGS: dict[Dialect, type[Reading]] = {
-    "chat": ChatReading,
-    "completions": ChatReading,
-    "plain": ChatReading,
-    "responses": ResponsesReading,
-    "messages": MessagesReading,
-}
+from extproc.formats.response_parser import ResponseParser
 
 
-def text_pattern(*keys: str) -> re.Pattern[bytes]:
-    """Finds the non-empty strings under these keys, without decoding the JSON around them."""
-    return re.compile(rb'"(?:%s)" ?: ?"((?:[^"\\\r\n]++|\\[^\r\n])++)"' % "|".join(keys).encode())
-
-
-class Edits(Struct, frozen=True):
-    """Changes that undo, in the reply, those made to the request."""
+class ResponseEdits(Struct, frozen=True):
+    """Changes that undo, in the response, those made to the request."""
 
     alias: str = ""
     hide_usage: bool = False
@@ -39,11 +21,14 @@ class Edits(Struct, frozen=True):
         return bool(self.alias or self.hide_usage or self.hide_running_usage)
 
 
-class ReplyReader(ABC):
-    """Takes a reply's chunks, however they are cut. Without edits it holds nothing back."""
+class BodyDecoder(ABC):
+    """Cuts a response's chunks into JSON documents for its parser, and applies the edits.
 
-    def __init__(self, reading: Reading, edits: Edits) -> None:
-        self.reading = reading
+    Without edits it holds nothing back.
+    """
+
+    def __init__(self, parser: ResponseParser, edits: ResponseEdits) -> None:
+        self.parser = parser
         self.output_estimate = 0
         self.problem = ""  # why some of the reply could not be read
         self._edits = edits
@@ -64,7 +49,7 @@ class ReplyReader(ABC):
 
     def _restore_alias(self, document: bytes) -> bytes:
         """Only where the API names the model: the same name may stand in text or in a tool's arguments."""
-        key = self.reading.envelope
+        key = self.parser.envelope
         if key and (inner := bytes(fields(document).get(key, b""))).startswith(b"{"):
             return set_member(document, key, set_member(inner, "model", self._alias, add=False))
         return set_member(document, "model", self._alias, add=False)

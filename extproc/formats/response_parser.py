@@ -1,4 +1,4 @@
-"""What has been learned from a reply so far. Each API's module says how its JSON fills this in."""
+"""Reads usage, identity and the way of ending from a response's JSON. Each dialect has a subclass."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,10 +11,12 @@ MAX_TOKENS = 10**9
 MAX_CHOICES = 1024
 
 # A usage object's valid counts, under our own names.
-Counts = dict[str, int]
+TokenCounts = dict[str, int]
 
 
-class Reading(ABC):
+class ResponseParser(ABC):
+    """What one response has said so far."""
+
     # Bytes that every event worth decoding contains. Other events are only measured.
     marker: ClassVar[re.Pattern[bytes]]
     # The member of an event that wraps the reply, and so holds its `model`.
@@ -25,30 +27,41 @@ class Reading(ABC):
         self.response_id = ""
         self.model = ""
         self.finish_reasons: dict[int, str] = {}
-        self.finished = False  # the model has stopped, for one choice at least
-        self.closed = False  # the stream's last event has come
+        self.saw_finish_reason = False  # the model has stopped, for one choice at least
+        self.saw_last_event = False  # the stream's last event has come
         self.error: tuple[str, str] | None = None  # type and code
-        self.reports = 0  # how many times usage has come
+        self.usage_reports = 0  # how many times usage has come
 
     @abstractmethod
     def read(self, document: bytes) -> bool:
         """Takes an event's data or a whole reply, and says if it holds nothing but usage."""
 
     @abstractmethod
-    def counts(self) -> Counts:
+    def counts(self) -> TokenCounts:
         """`input`, `output`, `cached_input` and `reasoning`, each only if the server reported it."""
 
     @abstractmethod
     def error_ending(self, refusal: Refusal) -> bytes:
         """Events that end the stream and make the API's SDK raise."""
 
+    def note_whole_body(self) -> None:
+        """An unstreamed response has all come, so the model has stopped whether or not it says why."""
+        self.saw_finish_reason = True
+
+    def note_last_event(self) -> None:
+        self.saw_finish_reason = True
+        self.saw_last_event = True
+
     def usage(self, input_estimate: int, output_estimate: int) -> Usage:
         """What was reported, with estimates in the gaps. A reported 0 is a value."""
         counts = self.counts()
-        complete = "input" in counts and ("output" in counts or (self.finished and not output_estimate))
+        complete = "input" in counts and (
+            "output" in counts or (self.saw_finish_reason and not output_estimate)
+        )
         input_tokens = counts.get("input", input_estimate)
         output_tokens = counts.get("output", output_estimate)
-        cached, reasoning = counts.get("cached_input"), counts.get("reasoning")
+        cached = counts.get("cached_input")
+        reasoning = counts.get("reasoning")
         return Usage(
             input_tokens,
             output_tokens,
@@ -57,6 +70,9 @@ class Reading(ABC):
             "reported" if complete else "estimated",
         )
 
+    def finish_reasons_in_order(self) -> tuple[str, ...]:
+        return tuple(reason for _, reason in sorted(self.finish_reasons.items()))
+
     def note_identity(self, response_id: object, model: object) -> None:
         self.response_id = self.response_id or text(response_id)
         self.model = self.model or text(model)
@@ -64,7 +80,7 @@ class Reading(ABC):
     def note_finish(self, reason: object, choice: int = 0) -> None:
         if reason := text(reason, 64):
             self.finish_reasons[choice] = reason
-            self.finished = True
+            self.saw_finish_reason = True
 
     def note_error(self, error: object) -> None:
         """Keeps the type and code. The message may quote the prompt."""
@@ -74,9 +90,9 @@ class Reading(ABC):
         self.error = (kind or "error", text(str(code) if isinstance(code, int) else code, 64) or kind)
 
 
-def pick_counts(source: Any, paths: dict[str, tuple[str, ...]]) -> Counts:
+def pick_counts(source: Any, paths: dict[str, tuple[str, ...]]) -> TokenCounts:
     """The valid counts at `paths`, which gives for each of our names the keys, or `outer.inner`, to try."""
-    counts: Counts = {}
+    counts: TokenCounts = {}
     if not isinstance(source, dict):
         return counts
     for name, candidates in paths.items():
@@ -103,7 +119,7 @@ _OPENAI_USAGE: dict[str, tuple[str, ...]] = {
 }
 
 
-def openai_counts(usage: Any) -> Counts:
+def openai_counts(usage: Any) -> TokenCounts:
     counts = pick_counts(usage, _OPENAI_USAGE)
     if not counts and isinstance(usage, dict) and "prompt_tokens" not in usage:
         return pick_counts(usage, {"input": ("total_tokens",)})  # rerank gives only a total

@@ -1,0 +1,24 @@
+"""How Envoy sends each body, as the stream's first message tells us."""
+
+from typing import NamedTuple
+
+from extproc.envoy.wire import ext_proc_pb2 as wire
+
+NONE = wire.NONE
+STREAMED = wire.STREAMED
+BUFFERED = wire.BUFFERED
+PARTIAL = wire.BUFFERED_PARTIAL
+DUPLEX = wire.FULL_DUPLEX_STREAMED
+
+
+class BodyModes(NamedTuple):
+    request: int
+    response: int
+
+
+def read_body_modes(first: wire.ProcessingRequest) -> BodyModes:
+    if first.observability_mode:
+        return BodyModes(STREAMED, STREAMED)
+    if first.HasField("protocol_config"):
+        return BodyModes(first.protocol_config.request_body_mode, first.protocol_config.response_body_mode)
+    return BodyModes(BUFFERED, STREAMED)  # a proxy too old to say: assume what we ship

@@ -1,0 +1,137 @@
+"""Envoy's end of one stream, as parsed messages, with deadlines and a watch for the client's leaving."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from extproc.envoy import messages
+from extproc.envoy.call import Call, Replies
+from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
+
+_parse = ProcessingRequest.FromString
+
+
+class RequestOver(Exception):
+    """The client left, or Envoy answered it, before we could forward its request."""
+
+
+class _Unanswered:
+    """A call in Envoy's observability mode, where it sends us copies and reads no reply."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    async def read(self) -> bytes | None:
+        return await self._call.read()
+
+    async def write(self, replies: Replies) -> None:
+        replies.clear()
+
+    async def write_and_read(self, replies: Replies) -> bytes | None:
+        return await self._call.read()
+
+    async def close(self, replies: Replies, *, failed: bool = False) -> None:
+        await self._call.close([], failed=failed)
+
+
+class Channel:
+    """Passing a deadline raises TimeoutError. Deadlines are times on `clock`."""
+
+    def __init__(self, call: Call, first: ProcessingRequest, clock: Callable[[], float]) -> None:
+        # False if Envoy is set to skip them, or answered the client before the request reached us.
+        self.has_request_headers = first.HasField("request_headers")
+        self.subset: frozenset[str] | None = None  # the only addresses that Envoy lets us pick, if it says
+        self._call = _Unanswered(call) if first.observability_mode else call
+        self._clock = clock
+        self._next: asyncio.Future[ProcessingRequest | None] | None = None  # read early, or put back
+        if self.has_request_headers:
+            self._note_subset(first)
+        else:
+            self._put_back(first)
+
+    async def send(self, replies: Replies) -> None:
+        await self._call.write(replies)
+
+    async def receive(self, replies: Replies, deadline: float | None) -> ProcessingRequest | None:
+        """Sends the replies to the last message, and gives the next. None is the stream's end."""
+        if deadline is None and self._next is None:
+            data = await self._call.write_and_read(replies)
+            return None if data is None else _parse(data)
+        await self._call.write(replies)
+        reading = self._next or self._read()
+        self._next = None
+        async with self._until(deadline):
+            return await reading
+
+    async def receive_request(self, replies: Replies, deadline: float | None) -> ProcessingRequest:
+        """Like `receive`, for a part of the request. Anything else is put back, and raises RequestOver."""
+        message = await self.receive(replies, deadline)
+        if message is None or messages.is_response(message):
+            self._put_back(message)
+            raise RequestOver
+        self._note_subset(message)
+        return message
+
+    @asynccontextmanager
+    async def while_request_is_open(self, deadline: float | None) -> AsyncIterator[None]:
+        """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it.
+
+        Only a read shows that, and reading beside other work costs a task. So the read is left to the event
+        loop's next turn, which a request that waits for nothing never sees.
+        """
+        is_waiting = True
+
+        def start_reading() -> None:
+            self._next = self._next or asyncio.ensure_future(self._read())
+            self._next.add_done_callback(break_off_if_over)
+
+        def break_off_if_over(_: object) -> None:
+            if self.is_request_over() and is_waiting and not limit.expired():
+                limit.reschedule(0)
+
+        next_turn = asyncio.get_running_loop().call_soon(start_reading)
+        try:
+            async with self._until(deadline) as limit:
+                yield
+        except TimeoutError:
+            if not self.is_request_over():
+                raise
+        finally:
+            is_waiting = False
+            next_turn.cancel()
+        if self.is_request_over():
+            raise RequestOver
+
+    async def close(self, replies: Replies, *, failed: bool = False) -> None:
+        await self._call.close(replies, failed=failed)
+
+    def stop_reading(self) -> None:
+        """Cancels a read that was begun early, if nobody has taken its message."""
+        if self._next:
+            self._next.cancel()
+
+    def is_request_over(self) -> bool:
+        """Whether a message that is already here ends the request."""
+        reading = self._next
+        if reading is None or not reading.done():
+            return False
+        if reading.cancelled() or reading.exception():
+            return True
+        message = reading.result()
+        return message is None or messages.is_response(message)
+
+    async def _read(self) -> ProcessingRequest | None:
+        data = await self._call.read()
+        return None if data is None else _parse(data)
+
+    def _put_back(self, message: ProcessingRequest | None) -> None:
+        """Makes this the next message to be received."""
+        self._next = asyncio.get_running_loop().create_future()
+        self._next.set_result(message)
+
+    def _note_subset(self, message: ProcessingRequest) -> None:
+        if message.HasField("metadata_context") and (subset := messages.read_subset(message)) is not None:
+            self.subset = subset
+
+    def _until(self, deadline: float | None) -> asyncio.Timeout:
+        return asyncio.timeout(None if deadline is None else deadline - self._clock())

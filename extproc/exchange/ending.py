@@ -1,0 +1,31 @@
+"""The ways in which an exchange ends."""
+
+from typing import NamedTuple
+
+from extproc.domain.values import Refusal, Result
+from extproc.formats.errors import error_type
+
+DEADLINE_EXCEEDED = Refusal(504, "deadline_exceeded", "The request ran past the gateway's deadline.")
+
+
+class Ending(NamedTuple):
+    """The part of an outcome that says how things went."""
+
+    result: Result
+    status: int
+    error_type: str = ""
+    error_code: str = ""
+
+    @classmethod
+    def of_refusal(cls, refusal: Refusal, *, was_sent: bool) -> "Ending":
+        """An error of ours or of Envoy's is the server's only if the request was on its way to one."""
+        result: Result = "server_error" if was_sent and refusal.status >= 500 else "rejected"
+        return cls(result, refusal.status, error_type(refusal.status), refusal.code)
+
+    @classmethod
+    def of_hang_up(cls, status: int) -> "Ending":
+        """Envoy shows a client that leaves and a server that resets its stream alike."""
+        return cls("aborted", status, "aborted", "connection_closed")
+
+
+CLIENT_LEFT = Ending.of_hang_up(408)  # before any response
