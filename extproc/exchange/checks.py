@@ -20,7 +20,7 @@ def check_path(config: Config, api: Api, path: str) -> None:
 
 def check_model(catalog: Catalog, principal: Principal, api: Api, model: str, body: bytes | None) -> None:
     """The model exists, and the caller may use it. One that they may not use does not exist for them."""
-    if principal.rules.models is not None and api.kind not in ("models", "stored_response"):
+    if principal.is_confined and api.kind not in ("models", "stored_response"):
         if not model or body is None:
             raise Refusal(400, "model_required", "The request must name a `model`.")
         if repeats_model(body):

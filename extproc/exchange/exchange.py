@@ -186,7 +186,7 @@ class Exchange:
         self.announce()
         if served_by:
             self.placement.note_served_by(served_by)
-            if self.principal.rules.models is not None and self.request.served_model and status < 500:
+            if self.principal.is_confined and self.request.served_model and status < 500:
                 self.placement.check_served_by(served_by, self.request.served_model)
         config = self.config
         keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
