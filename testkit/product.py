@@ -180,11 +180,13 @@ class Envoy:
         named = {**sidecars[0].config, "pools": [{"name": name, "endpoints": []} for name in pools]}
         config = parse_config(yaml.safe_dump(named).encode())
         grpc, api = [each.grpc_address for each in sidecars], [each.api_address for each in sidecars]
-        listener = bootstrap.listener(config, self.address)
-        clusters = bootstrap.clusters(pools, grpc, api, config.tls.self_signed or bool(config.tls.cert_file))
+        listener = bootstrap.listener(config, self.address, self._envoy.directory)
+        clusters = bootstrap.clusters(config, pools, grpc, api, config.tls.enabled)
+        manager = listener["filter_chains"][0]["filters"][0]["typed_config"]
+        manager["route_config"] = bootstrap.route_table(config)  # there for `adjust` alone
         if adjust:
-            adjust(listener["filter_chains"][0]["filters"][0]["typed_config"], clusters)
-        self._envoy.configure([listener], clusters)
+            adjust(manager, clusters)
+        self._envoy.configure(listener, manager.pop("route_config"), clusters)
 
     def admin(self, path):
         return in_background(self._envoy.admin("GET", path))

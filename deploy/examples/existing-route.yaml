@@ -13,12 +13,11 @@ spec:
   extProc:
     - backendRefs:
         - {name: llm-extproc, port: 9002}
-      messageTimeout: 40s  # admission.maxWaitSeconds + 10
+      messageTimeout: 40s  # 10 s more than admission.maxWaitSeconds, and than any pool's wake
       failOpen: true       # false once there are keys, a tenantHeader, limits or prices
       processingMode:
-        allowModeOverride: true
         request: {body: Buffered}
-        response: {body: Streamed, attributes: [upstream.address]}
+        response: {body: Streamed, attributes: [upstream.address, upstream.request_attempt_count]}
       metadata: {writableNamespaces: [llm, envoy.lb]}
       backendSettings:
         circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
@@ -42,9 +41,9 @@ spec:
     numRetries: 2
     retryOn:
       triggers: [connect-failure, reset-before-request, retriable-status-codes]
-      httpStatusCodes: [503]
+      httpStatusCodes: [429, 503]  # routing.retryOn
   timeout:
     tcp: {connectTimeout: 1s}
-    http: {streamIdleTimeout: 15m}
+    http: {streamIdleTimeout: 15m0s, connectionIdleTimeout: 4s}
   circuitBreaker:
     {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384, maxParallelRetries: 16384}

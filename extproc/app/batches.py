@@ -12,6 +12,7 @@ from extproc.app.storage import NO_STORE, keep_tidy, refuse_routes
 from extproc.batch.runner import Runner
 from extproc.batch.sending import Sender
 from extproc.batch.throttle import BatchThrottle
+from extproc.domain.batches import API_PREFIXES
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.telemetry import export_value
 from extproc.usage.ledger import LedgerEntryBuilder
@@ -74,7 +75,5 @@ def _refuse_batches(context: AppContext) -> None:
     why = NO_STORE if context.config.current.batches.enabled else "`batches.enabled` is false"
     log.info("there is no Batch API", reason=why)
     message = f"This gateway takes no files or batches: {why}."
-    refuse_routes(
-        context.api, ("/v1/files", "/v1/batches", "/files", "/batches"), "batches_disabled", message
-    )
+    refuse_routes(context.api, API_PREFIXES, "batches_disabled", message)
     refuse_routes(context.admin, ("/batches",), "batches_disabled", message)

@@ -2,7 +2,7 @@
 
 import typer
 
-from extproc.cli import batch, diagnosis, keys, recorded, running, store, usage
+from extproc.cli import batch, doctor, keys, requests, serve, store, usage
 
 app = typer.Typer(
     help="Makes a stock Envoy an LLM gateway: routing, metering, limits and batches.",
@@ -11,14 +11,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    running.serve,
-    running.up,
-    running.demo,
-    running.check,
+    serve.serve,
+    serve.up,
+    serve.demo,
+    serve.check,
     keys.key,
     usage.usage,
-    recorded.requests,
-    diagnosis.doctor,
+    requests.requests,
+    doctor.doctor,
 ):
     app.command()(command)
 app.add_typer(batch.app, name="batch")

@@ -79,10 +79,13 @@ def _cause(result: Json) -> tuple[int, str]:
 
 
 class _Client:
-    def __init__(self, url: str, key: str | None) -> None:
-        from extproc.cli.calling import call
+    """Takes one file through a gateway's Files and Batch API."""
 
-        self._url, self._call = url.rstrip("/").removesuffix("/v1") + "/v1", partial(call, token=key)
+    def __init__(self, url: str, key: str | None) -> None:
+        from extproc.cli.http_client import call
+
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._call = partial(call, token=key)
 
     async def run(self, file: Path, targets: dict[str, Path], batch_id: str | None) -> Json:
         from rich.console import Console
@@ -144,7 +147,8 @@ class _Client:
 
 
 async def _through_outages(step: Callable[[], Awaitable[T]]) -> T:
-    from extproc.cli.calling import Unavailable
+    """Repeats a step while the gateway is unavailable, for `OUTAGE_SECONDS` at most."""
+    from extproc.cli.http_client import Unavailable
 
     for _ in range(int(OUTAGE_SECONDS / POLL_SECONDS)):
         try:
@@ -155,7 +159,7 @@ async def _through_outages(step: Callable[[], Awaitable[T]]) -> T:
 
 
 def _endpoint_of(file: Path) -> str:
-    """That of the first good line. With none, any will do: the gateway then says what is wrong."""
+    """The endpoint of the file's first good line. With none, any will do: the gateway says what is wrong."""
     from extproc.batch.reader import ENDPOINTS, MAX_INPUT_BYTES, BadInput, InputReader
 
     readers = {endpoint: InputReader(endpoint, MAX_INPUT_BYTES) for endpoint in ENDPOINTS}

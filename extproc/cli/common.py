@@ -27,7 +27,7 @@ def fail(message: str) -> NoReturn:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """What the user can put right is one line, not a traceback."""
+    """Turns an error that the user can put right into one line, in place of a traceback."""
     try:
         yield
     except (ConfigError, OSError) as error:

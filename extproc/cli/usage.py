@@ -87,7 +87,7 @@ async def _from_store(query: UsageQuery, database: str | None, data_dir: str | N
 
 
 async def _from_sidecar(query: UsageQuery, bucket: str | None, url: str, token: str | None) -> list[Row]:
-    from extproc.cli.calling import call
+    from extproc.cli.http_client import call
 
     asked = {"start_time": query.start, "end_time": query.end, "group_by": query.group_by, **query.only}
     asked |= {"bucket": bucket} if bucket else {}

@@ -38,7 +38,7 @@ class LiveConfig:
             on_change()
 
     async def follow_file(self) -> None:
-        """Polls the content, which sees through a ConfigMap's symlink swap and any editor's way of saving."""
+        """Reloads when the file changes. Polling its content sees through symlinks and any way of saving."""
         if self.path is None:
             return
         previous: bytes | str | None = None

@@ -61,7 +61,7 @@ def check_environment(config: Config) -> None:
 
 
 def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source: str = "config") -> Config:
-    """`overrides` holds top-level keys from flags and the environment, which beat the file."""
+    """Parses and checks a file's text. `overrides` has top-level keys from flags, which beat the file."""
     overrides = overrides or {}
     lines: dict[str, int] = {}
     try:
@@ -86,7 +86,7 @@ def parse_config(text: bytes, overrides: Mapping[str, Any] | None = None, source
 
 
 def _explain(error: yaml.MarkedYAMLError, text: bytes) -> str:
-    """Unlike str(error), this never quotes the line, which may hold a secret."""
+    """Describes a YAML error. Unlike str(error), it never quotes the line, which may hold a secret."""
     number = error.problem_mark.line if error.problem_mark else 0
     near = b"\n".join(text.split(b"\n")[max(0, number - 1) : number + 1])
     hints = "".join(
@@ -100,7 +100,7 @@ def _problem(message: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def _check_depth(text: bytes) -> None:
-    """Runs before the tree is built, because libyaml's builder overflows the C stack."""
+    """Refuses deep nesting before the tree is built, because libyaml's builder overflows the C stack."""
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -114,6 +114,11 @@ class Provider(Upstream, frozen=True, kw_only=True):
         return urlsplit(self.url)
 
     @property
+    def route_name(self) -> str:
+        """The value of the pool header that leads to it. No pool's name has a slash."""
+        return f"provider/{self.name}"
+
+    @property
     def host(self) -> str:
         return self._url.hostname or ""
 
@@ -340,6 +345,10 @@ class Tls(Section, frozen=True):
             raise ValueError("`certFile` and `keyFile` go together")
         if self.self_signed and self.cert_file:
             raise ValueError("set `selfSigned` or `certFile`, not both")
+
+    @property
+    def enabled(self) -> bool:
+        return self.self_signed or self.cert_file is not None
 
 
 class Kubernetes(Section, frozen=True):

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from extproc.doctor.objects import (
     Json,
     Snapshot,
+    conflict_order,
     dig,
     labels_of,
     merged,
@@ -14,14 +15,13 @@ from extproc.doctor.objects import (
     namespace_of,
     resolve,
     selects,
-    seniority,
     title,
 )
 
 
 @dataclass
-class Way:
-    """One way through a Gateway: a listener, and a rule of a route on it."""
+class RouteBinding:
+    """A rule of an HTTPRoute, as attached to one listener of a Gateway."""
 
     snapshot: Snapshot
     gateway: Json
@@ -30,27 +30,29 @@ class Way:
     rule: Json
     hostnames: set[str]
 
-    def contenders(self, kind: str) -> list[list[Json]]:
+    def policies_by_level(self, kind: str) -> list[list[Json]]:
         """The policies on the rule, the route, the listener and the Gateway. At each, the first one wins."""
         parts = ((self.route, self.rule.get("name", "")), (self.gateway, self.listener["name"]))
         places = [(target, section) for target, part in parts for section in (part, None)]
-        policies = sorted(self.snapshot.visible(kind), key=seniority)
+        policies = sorted(self.snapshot.visible(kind), key=conflict_order)
         return [[each for each in policies if self._targets(each, *place)] for place in places]
 
     def policies(self, kind: str) -> list[Json]:
-        """Those in force: the nearest, then the Gateway's if the nearest merges with it."""
-        levels = self.contenders(kind)
-        own, inherited = ([level[0] for level in pair if level][:1] for pair in (levels[:2], levels[2:]))
+        """The policies in force: the nearest, then the Gateway's if the nearest merges with it."""
+        levels = self.policies_by_level(kind)
+        own = [level[0] for level in levels[:2] if level][:1]
+        inherited = [level[0] for level in levels[2:] if level][:1]
         return own if own and not dig(own[0], "spec.mergeType") else own + inherited
 
     def settings(self, kind: str) -> Json:
+        """The merged spec of the policies in force."""
         spec: Json = {}
         for policy in reversed(self.policies(kind)):
             spec = merged(spec, policy["spec"])
         return spec
 
     def require(self, kind: str) -> None:
-        """Before a setting is called missing, every policy that could hold it must have been readable."""
+        """Raises Unreadable if a policy of this kind may be hidden, so that no setting is called missing."""
         for holder in (self.route, self.gateway):
             self.snapshot.within(kind, namespace_of(holder))
 
@@ -78,20 +80,23 @@ class Way:
         return False
 
 
-def ways_through(snapshot: Snapshot) -> Iterator[Way]:
+def route_bindings(snapshot: Snapshot) -> Iterator[RouteBinding]:
+    """Every rule of every HTTPRoute, once for each listener that it attaches to."""
     gateways = {(namespace_of(each), name_of(each)): each for each in snapshot.visible("Gateway")}
     for route in snapshot.visible("HTTPRoute"):
         for parent in dig(route, "spec.parentRefs", ()):
             gateway = gateways.get(resolve(parent, route), {}) if parent["kind"] == "Gateway" else {}
             for listener in dig(gateway, "spec.listeners", ()):
                 asked = parent.get("sectionName", listener["name"]), parent.get("port", listener["port"])
-                hostnames = _shared(listener.get("hostname", "*"), dig(route, "spec.hostnames") or ["*"])
+                hostnames = _shared_hostnames(
+                    listener.get("hostname", "*"), dig(route, "spec.hostnames") or ["*"]
+                )
                 speaks_http = listener["protocol"] in ("HTTP", "HTTPS")
                 if speaks_http and hostnames and asked == (listener["name"], listener["port"]):
                     for rule in dig(route, "spec.rules", ()):
-                        yield Way(snapshot, gateway, listener, route, rule, hostnames)
+                        yield RouteBinding(snapshot, gateway, listener, route, rule, hostnames)
 
 
-def _shared(of_listener: str, of_route: list[str]) -> set[str]:
+def _shared_hostnames(of_listener: str, of_route: list[str]) -> set[str]:
     narrower = {name for name in of_route if fnmatchcase(name, of_listener)}
     return narrower | {of_listener for name in of_route if fnmatchcase(of_listener, name)}

@@ -23,7 +23,8 @@ from extproc.fleet.kubernetes_api import KubernetesApi, KubernetesError
 SIDECAR_LABEL = "app.kubernetes.io/name=llm-extproc"
 PAGE_SIZE = 500
 
-_GATEWAY_API, _ENVOY = "/apis/gateway.networking.k8s.io/v1", "/apis/gateway.envoyproxy.io/v1alpha1"
+_GATEWAY_API = "/apis/gateway.networking.k8s.io/v1"
+_ENVOY = "/apis/gateway.envoyproxy.io/v1alpha1"
 _COLLECTIONS = {
     "Deployment": ("/apis/apps/v1", "deployments"),
     "Pod": ("/api/v1", "pods"),
@@ -40,12 +41,12 @@ _COLLECTIONS = {
     "ClientTrafficPolicy": (_ENVOY, "clienttrafficpolicies"),
     "SecurityPolicy": (_ENVOY, "securitypolicies"),
 }
-# The snapshot's pods are Envoy's. Those of a pool are its installation's.
+# `Pod` here means Envoy's pods. Model servers' pods are in `Installation.pods`.
 _SELECTORS = {"Deployment": SIDECAR_LABEL, "Pod": "gateway.envoyproxy.io/owning-gateway-name"}
 
 
 class Fetcher:
-    """`findings` gets what could not be read, and why."""
+    """Fills a Snapshot from the API server. `findings` gets what could not be read, and why."""
 
     def __init__(self, api: KubernetesApi) -> None:
         self.snapshot = Snapshot()
@@ -53,6 +54,7 @@ class Fetcher:
         self._api = api
 
     async def fetch(self, namespace: str | None) -> list[Installation]:
+        """Finds the sidecars, in one namespace or all, and reads what surrounds them."""
         if namespace:
             self.snapshot.objects["Deployment"] = await self._list("Deployment", namespace, SIDECAR_LABEL)
         else:
@@ -96,7 +98,7 @@ class Fetcher:
                 return items
 
     async def _gather(self, kind: str, fallback_namespaces: Iterable[str]) -> None:
-        """From the whole cluster, or else from those namespaces in which the user may look."""
+        """Lists a kind in the whole cluster, or else in those namespaces in which the user may look."""
         found = self.snapshot.objects[kind] = []
         for namespace in ("", *fallback_namespaces):
             try:
@@ -130,7 +132,8 @@ class Fetcher:
                 self.findings.append(problem(subject, text, "Correct it, or run `helm upgrade` again."))
 
     async def _read_pods(self, installation: Installation, pool: Pool) -> None:
-        subject, namespace = f"pool {pool.name}", pool.namespace or installation.namespace
+        subject = f"pool {pool.name}"
+        namespace = pool.namespace or installation.namespace
         try:
             selector = pool.selector or ""
             if pool.inference_pool:
@@ -147,8 +150,9 @@ class Fetcher:
                 self.findings.append(not_checked(subject, f"Its pods: {error}"))
 
     async def _review_rights(self, installation: Installation, pool: Pool) -> None:
-        """The API server's own verdict, which covers every kind of binding and authoriser."""
-        namespace, home = pool.namespace or installation.namespace, installation.namespace
+        """Asks the API server whether the sidecar may watch a pool, which covers every kind of authoriser."""
+        home = installation.namespace
+        namespace = pool.namespace or home
         resources = [{"resource": "pods"}]
         if name := pool.inference_pool:
             resources += [

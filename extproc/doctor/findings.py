@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
+    """One line of doctor's report. A problem comes with its fix."""
+
     verdict: Literal["ok", "problem", "not checked"]
     subject: str
     text: str

@@ -1,14 +1,13 @@
 """Kubernetes objects as fetched, and how to read them."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
+
+from kubernetes.utils import parse_duration, parse_quantity
 
 from extproc.config.schema import Config, Pool
 
 Json = dict[str, Any]
-
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 class Unreadable(Exception):
@@ -17,6 +16,8 @@ class Unreadable(Exception):
 
 @dataclass
 class Snapshot:
+    """The cluster's objects, and how much of each kind the user was allowed to see."""
+
     objects: dict[str, list[Json]] = field(default_factory=dict)  # by kind
     missing_crds: set[str] = field(default_factory=set)
     # For each kind that could not be listed everywhere, the namespaces in which it could.
@@ -26,7 +27,7 @@ class Snapshot:
         return self.objects.get(kind, [])
 
     def within(self, kind: str, namespace: str) -> list[Json]:
-        """The namespace of a cluster-wide object is empty."""
+        """All objects of a kind in a namespace, which is empty for cluster-wide kinds. Raises Unreadable."""
         if kind in self.only_in and namespace not in self.only_in[kind]:
             raise Unreadable(f"you may not list {kind} objects" + (namespace and f" in {namespace}"))
         return [each for each in self.visible(kind) if namespace_of(each) == namespace]
@@ -40,6 +41,8 @@ class Snapshot:
 
 @dataclass
 class Installation:
+    """One Deployment of the sidecar, with its config, its Services and its pools' pods."""
+
     deployment: Json
     # Until the file is read, the checks assume the least.
     config: Config = field(default_factory=lambda: Config(meter_only=True))
@@ -60,12 +63,14 @@ class Installation:
         return labels_of(self.deployment["spec"]["template"])
 
     def is_named_by(self, reference: Json, holder: Json) -> bool:
+        """Whether a backend reference in `holder` names one of the sidecar's Services."""
         return reference.get("kind", "Service") == "Service" and any(
             resolve(reference, holder) == (self.namespace, name_of(service)) for service in self.services
         )
 
 
 def dig(value: Any, path: str, default: Any = None) -> Any:
+    """The value at a dotted path, or the default where any step is absent."""
     for key in path.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return default if value is None else value
@@ -88,15 +93,18 @@ def title(item: Json) -> str:
 
 
 def resolve(reference: Json, holder: Json) -> tuple[str, str]:
+    """The namespace and name that a reference in `holder` points to."""
     return reference.get("namespace") or namespace_of(holder), reference.get("name", "")
 
 
-def seniority(item: Json) -> tuple[str, str, str]:
-    """Of two objects that tie, Gateway API lets the lower win."""
+def conflict_order(item: Json) -> tuple[str, str, str]:
+    """A sort key that puts first the object that Gateway API lets win a conflict: the oldest."""
     return dig(item, "metadata.creationTimestamp", ""), namespace_of(item), name_of(item)
 
 
 def selects(selector: Json, labels: Json) -> bool:
+    """Whether a label selector matches."""
+
     def holds(term: Json) -> bool:
         present = term["key"] in labels and (not term.get("values") or labels[term["key"]] in term["values"])
         return present == (term["operator"] in ("In", "Exists"))
@@ -111,16 +119,15 @@ def service_selects(service: Json, labels: Json) -> bool:
 
 
 def seconds(duration: str) -> float:
-    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([\d.]+)(ms|h|m|s)", duration))
+    return float(parse_duration(duration).total_seconds())
 
 
-def size(quantity: str | int) -> float:
-    number, prefix, binary = re.findall(r"^(.*?)([kKMGTPE]?)(i?)$", str(quantity))[0]
-    return float(float(number) * (1024 if binary else 1000) ** " KMGTPE".index(prefix.upper()))
+def size(quantity: str | int) -> int:
+    return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]
 
 
 def merged(base: Any, patch: Any) -> Any:
-    """Both of Envoy Gateway's merge types replace every list that the checks read."""
+    """`patch` laid over `base`. Lists are replaced, as both merge types do with those that we read."""
     if not (isinstance(base, dict) and isinstance(patch, dict)):
         return patch
     return base | {key: merged(base.get(key), value) for key, value in patch.items()}

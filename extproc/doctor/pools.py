@@ -21,15 +21,19 @@ def check_replicas(installation: Installation) -> Iterator[Finding]:
 def check_selectors(installation: Installation) -> Iterator[Finding]:
     ready = {"type": "Ready", "status": "True"}.items()
     for pool, pods in installation.pods.items():
-        subject, selector = (
-            f"pool {pool.name}",
-            pool.selector or f"of the InferencePool {pool.inference_pool}",
-        )
-        if not pods:
+        subject = f"pool {pool.name}"
+        selector = pool.selector or f"of the InferencePool {pool.inference_pool}"
+        is_up = any(ready <= each.items() for pod in pods for each in dig(pod, "status.conditions", ()))
+        if pool.wake and not is_up:
+            yield not_checked(
+                subject, "Its selector and pods: none is ready, so requests wait for it to wake."
+            )
+        elif not pods:
             text = f"The selector {selector} matches no pod in {pool.namespace or installation.namespace}."
             fix = "Compare it with `kubectl get pods --show-labels`, and check the pool's `namespace`."
+            fix += " If it is meant to scale to zero, give it `wake`."
             yield problem(subject, text, fix)
-        elif not any(ready <= each.items() for pod in pods for each in dig(pod, "status.conditions", ())):
+        elif not is_up:
             yield problem(subject, "None of its pods is ready.", f"Start with the log of {title(pods[0])}.")
 
 
@@ -45,6 +49,7 @@ def check_rights(installation: Installation) -> Iterator[Finding]:
 
 
 def check_cached_tokens(installation: Installation) -> Iterator[Finding]:
+    """Where cached tokens have a price of their own, the servers must report them."""
     servers = [(pool, _vllm_words(pod)) for pool, pods in installation.pods.items() for pod in pods]
     for price in installation.config.prices:
         if price.cached_input in (None, price.input):
@@ -77,6 +82,8 @@ def _vllm_words(pod: Json) -> set[str]:
 def check_network_policies(
     installation: Installation, snapshot: Snapshot, gateway: Json
 ) -> Iterator[Finding]:
+    """The NetworkPolicies on the sidecar must let in the pods of this Gateway's Envoy."""
+
     def admits(peer: Json, pod: Json) -> bool:
         if "namespaceSelector" in peer:
             near = selects(peer["namespaceSelector"], snapshot.namespace_labels(namespace_of(pod)))

@@ -1,23 +1,23 @@
-"""Checks that inference requests take a way that calls the sidecar."""
+"""Checks that inference requests take a route that calls the sidecar."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from extproc.doctor.attachment import Way
+from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, not_checked, problem
 from extproc.doctor.objects import (
     Installation,
     Json,
     Snapshot,
     Unreadable,
+    conflict_order,
     dig,
     labels_of,
     name_of,
     namespace_of,
     resolve,
-    seniority,
     service_selects,
     title,
 )
@@ -40,23 +40,28 @@ def processor_in(policy: Json, installation: Installation) -> Json | None:
     return None
 
 
-def processor_on(way: Way, installation: Installation) -> Json | None:
-    """Lists of processors do not merge: the nearest one is in force."""
-    holders = [policy for policy in way.policies(EXTENSION) if dig(policy, "spec.extProc")]
+def processor_on(binding: RouteBinding, installation: Installation) -> Json | None:
+    """The sidecar's extProc entry, if one is in force here. Lists do not merge, so the nearest counts."""
+    holders = [policy for policy in binding.policies(EXTENSION) if dig(policy, "spec.extProc")]
     return processor_in(holders[0], installation) if holders else None
 
 
-def is_meant_for(way: Way, installation: Installation) -> bool:
-    """A policy of ours is on it. One on a whole Gateway also covers routes that carry no inference."""
-    ours = [any(processor_in(each, installation) for each in level) for level in way.contenders(EXTENSION)]
+def is_meant_for(binding: RouteBinding, installation: Installation) -> bool:
+    """Whether it carries inference under a policy of ours. A Gateway's covers other routes too."""
+    ours = [
+        any(processor_in(each, installation) for each in level)
+        for level in binding.policies_by_level(EXTENSION)
+    ]
     if any(ours[:2]):
-        return not any(installation.is_named_by(ref, way.route) for ref in way.rule.get("backendRefs", ()))
-    infers = any(_ranks(way, path) for path in INFERENCE_PATHS) and bool(way.rule.get("backendRefs"))
-    return any(ours) and infers and _pods_behind(way, installation) != set()
+        return not any(
+            installation.is_named_by(ref, binding.route) for ref in binding.rule.get("backendRefs", ())
+        )
+    infers = any(_ranks(binding, path) for path in INFERENCE_PATHS) and bool(binding.rule.get("backendRefs"))
+    return any(ours) and infers and _pods_behind(binding, installation) != set()
 
 
 def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
-    """For an installation that no way is meant for."""
+    """Says why no route calls an installation, unless it is an InferencePool's picker."""
     snapshot.within("Service", installation.namespace)
     for pool in snapshot.visible("InferencePool"):
         if installation.is_named_by(dig(pool, "spec.endpointPickerRef", {}), pool):
@@ -85,24 +90,28 @@ def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iter
         yield problem(title(installation.deployment), text, fix)
 
 
-def check_attachment(way: Way, installation: Installation) -> Iterator[Finding]:
-    way.require(EXTENSION)
+def check_attachment(binding: RouteBinding, installation: Installation) -> Iterator[Finding]:
+    """Finds policies that conflict, and one that displaces ours."""
+    binding.require(EXTENSION)
     for kind in POLICY_KINDS:
-        for winner, *losers in filter(None, way.contenders(kind)):
+        for winner, *losers in filter(None, binding.policies_by_level(kind)):
             for loser in losers:
                 text = f"It is in conflict with {title(winner)}, which has the same target and wins."
                 yield problem(title(loser), text, "Move the settings of both into one, and delete the other.")
-    if not processor_on(way, installation):
-        text = f"It replaces the sidecar's policy on {title(way.route)}, so the sidecar is not called there."
-        yield problem(way.subject(EXTENSION), text, "Add the sidecar's extProc entry to it.")
+    if not processor_on(binding, installation):
+        text = (
+            f"It replaces the sidecar's policy on {title(binding.route)}, so the sidecar is not called there."
+        )
+        yield problem(binding.subject(EXTENSION), text, "Add the sidecar's extProc entry to it.")
 
 
-def check_statuses(way: Way) -> Iterator[Finding]:
-    reconciled = any(each["status"] != "Unknown" for each in dig(way.gateway, "status.conditions", ()))
+def check_statuses(binding: RouteBinding) -> Iterator[Finding]:
+    """Reports what the controller has not accepted."""
+    reconciled = any(each["status"] != "Unknown" for each in dig(binding.gateway, "status.conditions", ()))
     if not reconciled:
         text = "Whether its routes and policies are accepted: no controller has given it a status."
-        yield not_checked(title(way.gateway), text)
-    for item in (way.route, *(policy for kind in POLICY_KINDS for policy in way.policies(kind))):
+        yield not_checked(title(binding.gateway), text)
+    for item in (binding.route, *(policy for kind in POLICY_KINDS for policy in binding.policies(kind))):
         entries = dig(item, "status.ancestors") or dig(item, "status.parents", ())
         if reconciled and not entries:
             fix = "If it is not brand new, check that Envoy Gateway runs and watches this namespace."
@@ -113,13 +122,20 @@ def check_statuses(way: Way) -> Iterator[Finding]:
                 yield problem(title(item), text, "Put right what that message names.")
 
 
-def check_precedence(ours: list[Way], others: list[Way], installation: Installation) -> Iterator[Finding]:
-    for way in ours:
-        beside = [each for each in ours if _share_a_port(way, each) and each.hostnames & way.hostnames]
+def check_precedence(
+    ours: list[RouteBinding], others: list[RouteBinding], installation: Installation
+) -> Iterator[Finding]:
+    """Finds routes that would take inference requests before ours do."""
+    for binding in ours:
+        beside = [
+            each for each in ours if _share_a_port(binding, each) and each.hostnames & binding.hostnames
+        ]
         if all(_needs_pool_header(each) for each in beside):
             text = f"Every rule needs {POOL}, which only the sidecar sets, so the sidecar is never called."
-            yield problem(title(way.route), text, "Add a rule without that header, under the same policy.")
-        for other in (each for each in others if _share_a_port(way, each)):
+            yield problem(
+                title(binding.route), text, "Add a rule without that header, under the same policy."
+            )
+        for other in (each for each in others if _share_a_port(binding, each)):
             if paths := [path for path in INFERENCE_PATHS if _outranks(other, beside, path, installation)]:
                 other.require(EXTENSION)
                 text = f"It outranks our routes for {', '.join(paths)}, so those requests go uncounted."
@@ -127,8 +143,9 @@ def check_precedence(ours: list[Way], others: list[Way], installation: Installat
                 yield problem(title(other.route), text, fix)
 
 
-def check_backends(ours: list[Way], installation: Installation) -> Iterator[Finding]:
-    behind = [_pods_behind(way, installation) for way in ours]
+def check_backends(ours: list[RouteBinding], installation: Installation) -> Iterator[Finding]:
+    """Finds pods that the sidecar may pick but Envoy does not know."""
+    behind = [_pods_behind(binding, installation) for binding in ours]
     if installation.config.meter_only or not ours or None in behind:
         return
     for pool, pods in installation.pods.items():
@@ -139,33 +156,41 @@ def check_backends(ours: list[Way], installation: Installation) -> Iterator[Find
             )
 
 
-def _share_a_port(one: Way, other: Way) -> bool:
+def _share_a_port(one: RouteBinding, other: RouteBinding) -> bool:
     return one.gateway is other.gateway and one.listener["port"] == other.listener["port"]
 
 
-def _needs_pool_header(way: Way) -> bool:
-    matches = way.rule.get("matches") or [{}]
+def _needs_pool_header(binding: RouteBinding) -> bool:
+    matches = binding.rule.get("matches") or [{}]
     return all(POOL in (header["name"].lower() for header in match.get("headers", ())) for match in matches)
 
 
-def _outranks(other: Way, ours: list[Way], path: str, installation: Installation) -> bool:
+def _outranks(other: RouteBinding, ours: list[RouteBinding], path: str, installation: Installation) -> bool:
     theirs = _ranks(other, path)
-    entries = [(rank, way) for way in ours if not _needs_pool_header(way) for rank in _ranks(way, path)]
+    entries = [
+        (rank, binding)
+        for binding in ours
+        if not _needs_pool_header(binding)
+        for rank in _ranks(binding, path)
+    ]
     if not (theirs and entries):
         return False
-    best, way = max(entries, key=lambda entry: entry[0])
-    if other.hostnames & way.hostnames:
-        return max(theirs) > best or (max(theirs) == best and seniority(other.route) < seniority(way.route))
+    best, binding = max(entries, key=lambda entry: entry[0])
+    if other.hostnames & binding.hostnames:
+        return max(theirs) > best or (
+            max(theirs) == best and conflict_order(other.route) < conflict_order(binding.route)
+        )
     # A narrower hostname always wins, but is most often another application's.
-    narrower = any(fnmatchcase(name, pattern) for name in other.hostnames for pattern in way.hostnames)
+    narrower = any(fnmatchcase(name, pattern) for name in other.hostnames for pattern in binding.hostnames)
     return narrower and bool(_pods_behind(other, installation))
 
 
-def _ranks(way: Way, path: str) -> list[tuple[int, ...]]:
+def _ranks(binding: RouteBinding, path: str) -> list[tuple[int, ...]]:
     """The precedence of each match that can take a POST to the path."""
     ranks: list[tuple[int, ...]] = []
-    for match in way.rule.get("matches") or [{}]:
-        kind, value = dig(match, "path.type", "PathPrefix"), dig(match, "path.value", "/")
+    for match in binding.rule.get("matches") or [{}]:
+        kind = dig(match, "path.type", "PathPrefix")
+        value = dig(match, "path.value", "/")
         literal = re.escape(value.rstrip("/")) + "(/.*)?" if kind == "PathPrefix" else re.escape(value)
         with suppress(re.error):  # Envoy's RE2 takes a few patterns that Python does not
             pattern = value if kind == "RegularExpression" else literal
@@ -177,13 +202,13 @@ def _ranks(way: Way, path: str) -> list[tuple[int, ...]]:
     return ranks
 
 
-def _pods_behind(way: Way, installation: Installation) -> set[str] | None:
-    """Those of the pools' pods that the rule's Services select, or None where that cannot be told."""
+def _pods_behind(binding: RouteBinding, installation: Installation) -> set[str] | None:
+    """The pools' pods that the rule's Services select, or None where that cannot be told."""
     pods = [pod for pods in installation.pods.values() for pod in pods]
-    services = {(namespace_of(each), name_of(each)): each for each in way.snapshot.visible("Service")}
+    services = {(namespace_of(each), name_of(each)): each for each in binding.snapshot.visible("Service")}
     found: set[str] = set()
-    for ref in way.rule.get("backendRefs", ()):
-        service = services.get(resolve(ref, way.route), {}) if ref.get("kind") == "Service" else {}
+    for ref in binding.rule.get("backendRefs", ()):
+        service = services.get(resolve(ref, binding.route), {}) if ref.get("kind") == "Service" else {}
         if not (pods and dig(service, "spec.selector")):
             return None
         near = (pod for pod in pods if namespace_of(pod) == namespace_of(service))

@@ -15,6 +15,8 @@ from msgspec import Struct
 
 from extproc.domain.ledger import DAY, LedgerEntry
 
+# Where the Files and Batch API is served.
+API_PREFIXES = ("/v1/files", "/v1/batches", "/files", "/batches")
 COMPLETION_WINDOW_SECONDS = DAY
 FILE_LIFETIME_SECONDS = 30 * DAY
 RUNNABLE = ("validating", "in_progress")

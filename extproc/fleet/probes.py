@@ -164,7 +164,7 @@ class Prober:
         self.share_load(endpoint)
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
-        key = self._config.current.upstream_api_key
+        key = self._config.current.api_key_for(endpoint.pool)
         headers = {"authorization": f"Bearer {key}"} if key else {}
         url = f"http://{endpoint.address}{path}"
         try:

@@ -4,39 +4,37 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from extproc.config.schema import Config
-from extproc.domain.address import split_address
-from extproc.envoy.messages import LB_NAMESPACE, USAGE_NAMESPACE
+import certifi
+
+from extproc.config.schema import Config, Provider
+from extproc.domain.address import join_address, split_address
+from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements, routed_providers
 from extproc.exchange import headers as names
 
 Json = dict[str, Any]
 
 EXT_PROC = "envoy.filters.http.ext_proc"
 BUFFER = "envoy.filters.http.buffer"
-API_PREFIXES = ("/v1/files", "/v1/batches", "/files", "/batches")
-MAX_PARALLEL = 16384
-RETRIES = 2
-# On top of the longest time that a request may wait with us.
-MESSAGE_TIMEOUT_MARGIN_SECONDS = 10
+LISTENERS_FILE = "listeners.json"
+ROUTES_FILE = "routes.json"
+CLUSTERS_FILE = "clusters.json"
 
 
 def bootstrap(directory: Path) -> Json:
-    """Listeners and clusters come from files, which Envoy rereads when they are replaced."""
-
-    def from_file(name: str) -> Json:
-        return {"resource_api_version": "V3", "path_config_source": {"path": str(directory / name)}}
-
+    """Listeners, routes and clusters come from files, which Envoy rereads when they are replaced."""
     return {
         "node": {"id": "extproc-up", "cluster": "extproc-up"},
         "admin": {"address": {"pipe": {"path": str(directory / "admin.sock"), "mode": 0o600}}},
         "dynamic_resources": {
-            "lds_config": from_file("listeners.json"),
-            "cds_config": from_file("clusters.json"),
+            "lds_config": _from_file(directory / LISTENERS_FILE),
+            "cds_config": _from_file(directory / CLUSTERS_FILE),
         },
     }
 
 
-def listener(config: Config, listen: str) -> Json:
+def listener(config: Config, listen: str, directory: Path) -> Json:
+    """The routes are not part of it, since an open connection keeps the listener that accepted it."""
+    required = EnvoyRequirements.from_config(config)
     manager = _typed(
         "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="gateway",
@@ -46,17 +44,13 @@ def listener(config: Config, listen: str) -> Json:
         path_with_escaped_slashes_action="KEEP_UNCHANGED",  # SDKs send a model's slash as %2F
         server_header_transformation="PASS_THROUGH",
         http2_protocol_options={"initial_stream_window_size": 65536, "max_concurrent_streams": 100},
-        early_header_mutation_extensions=[_strip_early(config)],
-        route_config={
-            "virtual_hosts": [{"name": "gateway", "domains": ["*"], "routes": _routes(config)}],
-            # Envoy may read a new pool's route before its cluster, and would then refuse it for good.
-            "validate_clusters": False,
-        },
+        early_header_mutation_extensions=[_strip_early(config, required)],
+        rds={"route_config_name": "gateway", "config_source": _from_file(directory / ROUTES_FILE)},
         http_filters=[
             _extension(
-                BUFFER, "filters.http.buffer.v3.Buffer", max_request_bytes=config.requests.max_body_bytes
+                BUFFER, "filters.http.buffer.v3.Buffer", max_request_bytes=required.request_buffer_bytes
             ),
-            _processor(config),
+            _processor(required),
             _extension(
                 "envoy.filters.http.router", "filters.http.router.v3.Router", suppress_envoy_headers=True
             ),
@@ -72,9 +66,120 @@ def listener(config: Config, listen: str) -> Json:
     )
 
 
+def route_table(config: Config) -> Json:
+    """The Files and Batch API, a route for each value of the pool header, and a catch-all."""
+    required = EnvoyRequirements.from_config(config)
+    routes = [_api_route(prefix) for prefix in required.api_prefixes]
+    for pool in config.pools:
+        routes.append({"match": _pool_header_is(pool.name), "route": _to_pool(pool.name, required)})
+    routes += [_provider_route(provider, required) for provider in routed_providers(config)]
+    # Every request matches this one first, and keeps it if we name no pool.
+    first_pool = config.pools[0].name if config.pools else "none"
+    routes.append({"match": {"prefix": "/"}, "route": _to_pool(first_pool, required)})
+    return _typed(
+        "config.route.v3.RouteConfiguration",
+        name="gateway",
+        virtual_hosts=[{"name": "gateway", "domains": ["*"], "routes": routes}],
+    )
+
+
 def clusters(
-    pools: Mapping[str, Sequence[str]], grpc: Sequence[str], api: Sequence[str], tls: bool
+    config: Config,
+    pools: Mapping[str, Sequence[str]],
+    grpc: Sequence[str],
+    api: Sequence[str],
+    grpc_tls: bool,
 ) -> list[Json]:
+    """`pools` has each pool's endpoints. `grpc` and `api` have an address for each replica."""
+    required = EnvoyRequirements.from_config(config)
+    processor = _cluster("extproc", grpc, required.processor_connect_seconds, required)
+    processor |= _http_options(explicit_http_config={"http2_protocol_options": {}})
+    if grpc_tls:
+        processor |= _tls(common_tls_context={"alpn_protocols": ["h2"]})
+    files = _cluster("extproc-api", api, required.processor_connect_seconds, required)
+    if len(grpc) > 1:  # in a cluster, Kubernetes takes an unready replica out
+        processor["health_checks"] = [_health_check(grpc_health_check={"service_name": "readiness"})]
+        files["health_checks"] = [_health_check(tcp_health_check={})]
+    return [
+        processor,
+        files,
+        *(_provider_cluster(provider, required) for provider in routed_providers(config)),
+        *(_pool_cluster(name, endpoints, required) for name, endpoints in pools.items()),
+    ]
+
+
+def _processor(required: EnvoyRequirements) -> Json:
+    return _extension(
+        EXT_PROC,
+        "filters.http.ext_proc.v3.ExternalProcessor",
+        grpc_service={"envoy_grpc": {"cluster_name": "extproc"}},
+        failure_mode_allow=required.fail_open,
+        message_timeout=f"{required.message_timeout_seconds}s",
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "BUFFERED",
+            "response_header_mode": "SEND",
+            "response_body_mode": "STREAMED",
+        },
+        response_attributes=list(required.response_attributes),
+        metadata_options={"receiving_namespaces": {"untyped": list(required.writable_namespaces)}},
+    )
+
+
+def _strip_early(config: Config, required: EnvoyRequirements) -> Json:
+    """Removes a client's copies of our headers before routing, so that none can pick a pod or a provider."""
+    # `up` has no authentication of its own, so a tenant header can only come from a proxy in front of it.
+    stripped = [
+        name for name in required.stripped_from_clients if name != (config.tenant_header or "").lower()
+    ]
+    kind = "http.early_header_mutation.header_mutation.v3.HeaderMutation"
+    return _extension("strip", kind, mutations=[{"remove": name} for name in stripped])
+
+
+def _api_route(prefix: str) -> Json:
+    off = _typed("config.route.v3.FilterConfig", disabled=True)
+    return {
+        "match": {"path_separated_prefix": prefix},
+        "route": {"cluster": "extproc-api", "timeout": "0s"},
+        "typed_per_filter_config": {EXT_PROC: off, BUFFER: off},
+    }
+
+
+def _provider_route(provider: Provider, required: EnvoyRequirements) -> Json:
+    action = _to_cluster(f"provider-{provider.name}", required.providers, required)
+    return {
+        "match": _pool_header_is(provider.route_name),
+        "route": action | {"host_rewrite_literal": provider.host},
+        "request_headers_to_remove": list(required.kept_from_providers),
+    }
+
+
+def _pool_header_is(value: str) -> Json:
+    return {"prefix": "/", "headers": [{"name": names.POOL, "string_match": {"exact": value}}]}
+
+
+def _to_pool(name: str, required: EnvoyRequirements) -> Json:
+    return _to_cluster(f"pool-{name}", required.pools, required)
+
+
+def _to_cluster(name: str, upstream: UpstreamRequirements, required: EnvoyRequirements) -> Json:
+    previous_hosts = _extension("previous_hosts", "retry.host.previous_hosts.v3.PreviousHostsPredicate")
+    return {
+        "cluster": name,
+        "timeout": "0s",
+        "idle_timeout": f"{required.stream_idle_seconds}s",
+        "retry_policy": {
+            "retry_on": ",".join(upstream.retry_triggers),
+            "retriable_status_codes": list(upstream.retry_statuses),
+            "num_retries": upstream.retries,
+            "retry_host_predicate": [previous_hosts],
+            "host_selection_retry_max_attempts": 5,
+        },
+    }
+
+
+def _pool_cluster(name: str, endpoints: Sequence[str], required: EnvoyRequirements) -> Json:
+    """Follows the destination header, and without one takes the endpoint with the fewest requests."""
     least_request = _extension("least_request", "load_balancing_policies.least_request.v3.LeastRequest")
     override_host = _extension(
         "override_host",
@@ -82,95 +187,62 @@ def clusters(
         override_host_sources=[{"header": names.DESTINATION}],
         fallback_policy={"policies": [{"typed_extension_config": least_request}]},
     )
-    steered = {"load_balancing_policy": {"policies": [{"typed_extension_config": override_host}]}}
-    options = "extensions.upstreams.http.v3.HttpProtocolOptions"
-    http2 = _typed(options, explicit_http_config={"http2_protocol_options": {}})
-    processor = _cluster("extproc", grpc) | {"typed_extension_protocol_options": {f"envoy.{options}": http2}}
-    if tls:
-        processor["transport_socket"] = _extension(
-            "tls",
-            "transport_sockets.tls.v3.UpstreamTlsContext",
-            common_tls_context={"alpn_protocols": ["h2"]},
+    cluster = _upstream_cluster(f"pool-{name}", endpoints, required.pools, required)
+    return cluster | {"load_balancing_policy": {"policies": [{"typed_extension_config": override_host}]}}
+
+
+def _provider_cluster(provider: Provider, required: EnvoyRequirements) -> Json:
+    """Resolves the provider's name as other programs do, and checks its certificate against that name."""
+    address = join_address(provider.host, provider.port)
+    validation = {
+        "trusted_ca": {"filename": provider.ca_file or certifi.where()},
+        "match_typed_subject_alt_names": [{"san_type": "DNS", "matcher": {"exact": provider.host}}],
+    }
+    versions = {"tls_maximum_protocol_version": "TLSv1_3"}  # as a client, Envoy stops at 1.2 unless told
+    resolver = _extension("system", "network.dns_resolver.getaddrinfo.v3.GetAddrInfoDnsResolverConfig")
+    return (
+        _upstream_cluster(f"provider-{provider.name}", [address], required.providers, required)
+        | {"type": "STRICT_DNS", "dns_lookup_family": "V4_PREFERRED", "typed_dns_resolver_config": resolver}
+        | _tls(
+            sni=provider.host, common_tls_context={"validation_context": validation, "tls_params": versions}
         )
-    files = _cluster("extproc-api", api)
-    if len(grpc) > 1:  # in a cluster, Kubernetes takes an unready replica out
-        processor["health_checks"] = [_health_check(grpc_health_check={"service_name": "readiness"})]
-        files["health_checks"] = [_health_check(tcp_health_check={})]
-    return [processor, files, *(_cluster(f"pool-{name}", pods) | steered for name, pods in pools.items())]
-
-
-def _processor(config: Config) -> Json:
-    return _extension(
-        EXT_PROC,
-        "filters.http.ext_proc.v3.ExternalProcessor",
-        grpc_service={"envoy_grpc": {"cluster_name": "extproc"}},
-        failure_mode_allow=not config.enforcing,
-        message_timeout=f"{config.admission.max_wait_seconds + MESSAGE_TIMEOUT_MARGIN_SECONDS:.3f}s",
-        allow_mode_override=True,
-        processing_mode={
-            "request_header_mode": "SEND",
-            "request_body_mode": "BUFFERED",
-            "response_header_mode": "SEND",
-            "response_body_mode": "STREAMED",
-        },
-        response_attributes=["upstream.address"],
-        metadata_options={"receiving_namespaces": {"untyped": [USAGE_NAMESPACE, LB_NAMESPACE]}},
     )
 
 
-def _routes(config: Config) -> list[Json]:
-    off = _typed("config.route.v3.FilterConfig", disabled=True)
-    routes: list[Json] = [
-        {
-            "match": {"path_separated_prefix": prefix},
-            "route": {"cluster": "extproc-api", "timeout": "0s"},
-            "typed_per_filter_config": {EXT_PROC: off, BUFFER: off},
-        }
-        for prefix in API_PREFIXES
-    ]
-    for pool in config.pools:
-        header = {"name": names.POOL, "string_match": {"exact": pool.name}}
-        routes.append({"match": {"prefix": "/", "headers": [header]}, "route": _to_pool(pool.name)})
-    # Every request matches this one first, and keeps it if we name no pool.
-    first_pool = config.pools[0].name if config.pools else "none"
-    return [*routes, {"match": {"prefix": "/"}, "route": _to_pool(first_pool)}]
+def _upstream_cluster(
+    name: str, addresses: Sequence[str], upstream: UpstreamRequirements, required: EnvoyRequirements
+) -> Json:
+    return _cluster(name, addresses, upstream.connect_seconds, required) | _http_options(
+        common_http_protocol_options={"idle_timeout": f"{upstream.connection_idle_seconds}s"},
+        explicit_http_config={"http_protocol_options": {}},
+    )
 
 
-def _to_pool(name: str) -> Json:
-    previous_hosts = _extension("previous_hosts", "retry.host.previous_hosts.v3.PreviousHostsPredicate")
-    return {
-        "cluster": f"pool-{name}",
-        "timeout": "0s",
-        "idle_timeout": "900s",
-        "retry_policy": {
-            "retry_on": "connect-failure,reset-before-request,retriable-status-codes",
-            "retriable_status_codes": [503],
-            "num_retries": RETRIES,
-            "retry_host_predicate": [previous_hosts],
-            "host_selection_retry_max_attempts": 5,
-        },
-    }
-
-
-def _strip_early(config: Config) -> Json:
-    # `up` has no authentication of its own, so a tenant header can only come from a proxy in front of it.
-    owned = [name for name in names.OWNED if name != (config.tenant_header or "").lower()]
-    kind = "http.early_header_mutation.header_mutation.v3.HeaderMutation"
-    return _extension("strip", kind, mutations=[{"remove": name} for name in owned])
-
-
-def _cluster(name: str, addresses: Sequence[str]) -> Json:
+def _cluster(name: str, addresses: Sequence[str], connect_seconds: int, required: EnvoyRequirements) -> Json:
     limits = ("max_connections", "max_pending_requests", "max_requests", "max_retries")
     members = [{"endpoint": {"address": _socket(address)}} for address in addresses]
     return _typed(
         "config.cluster.v3.Cluster",
         name=name,
         type="STATIC",
-        connect_timeout="1s",
+        connect_timeout=f"{connect_seconds}s",
         per_connection_buffer_limit_bytes=32768,
-        circuit_breakers={"thresholds": [dict.fromkeys(limits, MAX_PARALLEL)]},
+        circuit_breakers={"thresholds": [dict.fromkeys(limits, required.max_parallel)]},
         load_assignment={"cluster_name": name, "endpoints": [{"lb_endpoints": members}]},
     )
+
+
+def _http_options(**fields: Json) -> Json:
+    kind = "extensions.upstreams.http.v3.HttpProtocolOptions"
+    return {"typed_extension_protocol_options": {f"envoy.{kind}": _typed(kind, **fields)}}
+
+
+def _tls(**fields: Any) -> Json:
+    return {"transport_socket": _extension("tls", "transport_sockets.tls.v3.UpstreamTlsContext", **fields)}
+
+
+def _from_file(path: Path) -> Json:
+    return {"resource_api_version": "V3", "path_config_source": {"path": str(path)}}
 
 
 def _health_check(**kind: Json) -> Json:

@@ -14,13 +14,14 @@ _DIE_WITH_PARENT = (
 
 
 def free_address() -> str:
+    """A loopback address with a port that the kernel has just found unused."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 class Child:
-    """In a session of its own, so that Ctrl-C reaches only us and we choose the order of stopping."""
+    """A child process. It has a session of its own, so Ctrl-C reaches only us and we order the stopping."""
 
     def __init__(self, command: list[str], environment: Mapping[str, str] | None = None) -> None:
         if sys.platform == "linux":
@@ -33,6 +34,7 @@ class Child:
         return self.process.returncode
 
     async def stop(self, patience: float) -> None:
+        """Asks it to end, and kills it after `patience` seconds."""
         self.process.terminate()
         try:
             with suppress(TimeoutError):

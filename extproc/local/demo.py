@@ -42,7 +42,7 @@ _SETTINGS = {
 
 
 class _UnreliableServer(SimulatedServer):
-    """Fails now and then, so that there are failures to look at. It spares a person's own requests."""
+    """A simulated server that fails some sample requests, so that there are failures to look at."""
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if TENANTS.get(request.headers.get("x-extproc-tenant", "")) and random.random() < FAILURE_RATE:
@@ -52,6 +52,7 @@ class _UnreliableServer(SimulatedServer):
 
 
 async def demo(overrides: dict[str, Any], logs: LogWriter, once: bool) -> None:
+    """Sends a first round of samples, prints their counts, and unless `once` goes on sending."""
     large = [_UnreliableServer([LARGE], first_token, 0.012) for first_token in (0.07, 0.09, 0.12)]
     small = [_UnreliableServer([SMALL], 0.03, 0.005)]
     async with AsyncExitStack() as stack:

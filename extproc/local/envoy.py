@@ -7,13 +7,14 @@ from pathlib import Path
 
 import aiohttp
 
-from extproc.local.bootstrap import Json, bootstrap
+from extproc.local.bootstrap import CLUSTERS_FILE, LISTENERS_FILE, ROUTES_FILE, Json, bootstrap
 from extproc.local.children import Child
 
 MAX_WORKERS = 4
 
 
 def find_envoy() -> str:
+    """The path of the Envoy on PATH, or else of the one that the `envoy` extra installs."""
     if path := shutil.which("envoy"):
         return path
     try:
@@ -26,13 +27,17 @@ def find_envoy() -> str:
 
 
 class LocalEnvoy:
+    """An Envoy whose configuration files and admin socket are in one folder."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._written: dict[str, str] = {}
 
-    def configure(self, listeners: list[Json], clusters: list[Json]) -> None:
-        self._write("clusters.json", {"resources": clusters})
-        self._write("listeners.json", {"resources": listeners})
+    def configure(self, listener: Json, route_table: Json, clusters: list[Json]) -> None:
+        """Writes what has changed, each file before those that refer to it."""
+        self._write(CLUSTERS_FILE, {"resources": clusters})
+        self._write(ROUTES_FILE, {"resources": [route_table]})
+        self._write(LISTENERS_FILE, {"resources": [listener]})
 
     def start(self) -> Child:
         self._write("bootstrap.json", bootstrap(self.directory))
@@ -48,7 +53,7 @@ class LocalEnvoy:
         )
 
     async def admin(self, method: str, path: str) -> str:
-        """The reply's text; empty unless it is a 200. The admin interface is a Unix socket, never a port."""
+        """Calls the admin interface, on its Unix socket. Gives the text of a 200, or else nothing."""
         connector = aiohttp.UnixConnector(str(self.directory / "admin.sock"))
         try:
             async with (

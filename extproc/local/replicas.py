@@ -15,12 +15,17 @@ log = structlog.get_logger()
 
 
 class Replica:
+    """One `extproc serve` child, with the flags that `up` was given and addresses of its own."""
+
     def __init__(self, config: LiveConfig) -> None:
-        self.grpc_address, self.api_address, self.admin_address = (free_address() for _ in range(3))
+        self.grpc_address = free_address()
+        self.api_address = free_address()
+        self.admin_address = free_address()
         self._config = config
         self._child = self._start()
 
     async def supervise(self) -> None:
+        """Starts it again whenever it exits."""
         while True:
             log.warning("a replica exited; starting it again", status=await self._child.exited())
             await asyncio.sleep(1)

@@ -24,7 +24,8 @@ WhenReady = Callable[[str, str], Awaitable[bool]]
 
 
 async def up(config: LiveConfig, logs: LogWriter, when_ready: WhenReady) -> None:
-    if not config.current.pools:
+    """Runs the replicas and Envoy until a signal comes or Envoy exits, and then drains them."""
+    if not (config.current.pools or config.current.providers):
         raise ConfigError("no model servers: give --endpoint HOST:PORT, or a --config file with `pools`")
     if config.current.replicas > 1 and not config.current.valkey:
         raise ConfigError("several replicas share their state through Valkey: give --valkey URL")
@@ -76,18 +77,24 @@ def _claim(address: str) -> str:
 
 
 def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], listen: str) -> None:
-    config, fleet = sidecar.context.config, sidecar.context.fleet
+    """Writes Envoy's configuration now, and again whenever the config or the endpoints change."""
+    config = sidecar.context.config
+    fleet = sidecar.context.fleet
     everyone: list[Sidecar | Replica] = [sidecar, *replicas]
-    grpc, api = [each.grpc_address for each in everyone], [each.api_address for each in everyone]
-    tls = config.current.tls.self_signed or config.current.tls.cert_file is not None
+    grpc = [each.grpc_address for each in everyone]
+    api = [each.api_address for each in everyone]
+    grpc_tls = config.current.tls.enabled  # as the sidecar started, whatever a reload says
 
     def configure() -> None:
+        current = config.current
         pools = {
             pool.name: sorted({endpoint.address for endpoint in fleet.pools.get(pool.name, {}).values()})
-            for pool in config.current.pools
+            for pool in current.pools
         }
         envoy.configure(
-            [bootstrap.listener(config.current, listen)], bootstrap.clusters(pools, grpc, api, tls)
+            bootstrap.listener(current, listen, envoy.directory),
+            bootstrap.route_table(current),
+            bootstrap.clusters(current, pools, grpc, api, grpc_tls),
         )
 
     configure()
@@ -96,7 +103,7 @@ def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], 
 
 
 async def _is_in_step(envoy: LocalEnvoy, sidecar: Sidecar) -> bool:
-    """Envoy serves, and knows every endpoint that a synced discovery has found."""
+    """Whether Envoy serves, and knows every endpoint that a synced discovery has found."""
     if sidecar.context.lifecycle.why_unready() or not await envoy.is_serving():
         return False
     known = await envoy.admin("GET", "/clusters")
@@ -104,6 +111,7 @@ async def _is_in_step(envoy: LocalEnvoy, sidecar: Sidecar) -> bool:
 
 
 async def _wait_for_requests(envoy: LocalEnvoy, seconds: float) -> None:
+    """Waits until Envoy has no open request, for `seconds` at most."""
     for _ in range(int(seconds / POLL_SECONDS)):
         active = await envoy.admin("GET", "/stats?filter=^http.gateway.downstream_rq_active")
         if not active or active.split()[-1] == "0":

@@ -12,15 +12,17 @@ import yaml
 from extproc.config import parse_config
 from extproc.config.restart import RESTART_SETTINGS
 from extproc.config.schema import Config
-from extproc.local import bootstrap
+from extproc.doctor.objects import seconds
+from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements
+from extproc.exchange.headers import POOL
 from testkit.kubernetes import CHART, CommandFailed, documents, render
-from testkit.product import processor_of
 from testkit.programs import ROOT
 
 LLAMA = {"name": "llama", "selector": "app=llama"}
 QWEN = {"name": "qwen", "selector": "app=qwen"}
 OPENAI = {"name": "openai", "url": "https://api.openai.example/v1", "apis": ["chat"]}
 KEY = "sha256:" + "ab" * 32
+WAKE = {"models": ["m"], "wake": {}}
 VOLUME = {"persistence": {"enabled": True}}
 LIMIT = {"tokens": 2_000_000, "per": "day"}
 JWT = {"jwt": {"providers": [{"name": "sso", "claimToHeaders": [{"claim": "team", "header": "X-Team"}]}]}}
@@ -45,78 +47,37 @@ class Chart:
         return self.one(kind, name)["spec"]
 
 
-def seconds(duration):
-    return float(duration[:-1]) * {"s": 1, "m": 60}[duration[-1]]
+def upstream_of(traffic):
+    retry = traffic["retry"]
+    return UpstreamRequirements(
+        connect_seconds=seconds(traffic["timeout"]["tcp"]["connectTimeout"]),
+        connection_idle_seconds=seconds(traffic["timeout"]["http"]["connectionIdleTimeout"]),
+        retry_triggers=tuple(retry["retryOn"]["triggers"]),
+        retry_statuses=tuple(retry["retryOn"].get("httpStatusCodes", ())),
+        retries=retry["numRetries"],
+    )
 
 
-def settings_of_the_chart(chart):
+def told_by_the_chart(chart):
+    """What the chart's objects tell Envoy, by the fields of EnvoyRequirements."""
     (processor,) = chart.spec("EnvoyExtensionPolicy")["extProc"]
-    traffic, mode = chart.spec("BackendTrafficPolicy"), processor["processingMode"]
-    rules = chart.spec("HTTPRoute")["rules"]
+    backend = processor["backendSettings"]
+    traffic = chart.spec("BackendTrafficPolicy")
     (batches,) = chart.spec("HTTPRoute", "llm-extproc-batches")["rules"]
-    breaker, backend = traffic["circuitBreaker"], processor["backendSettings"]
-    targets = [chart.spec(kind)["targetRefs"] for kind in ("EnvoyExtensionPolicy", "BackendTrafficPolicy")]
-    assert [[target["name"] for target in each] for each in targets] == [["llm-extproc"]] * 2
+    (max_parallel,) = {*traffic["circuitBreaker"].values(), *backend["circuitBreaker"].values()}
+    early = chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]
     return {
-        "fail open": processor["failOpen"],
-        "message timeout": seconds(processor["messageTimeout"]),
-        "body modes": (mode["request"]["body"].upper(), mode["response"]["body"].upper()),
-        "mode override": mode["allowModeOverride"],
-        "attributes": mode["response"]["attributes"],
-        "metadata": processor["metadata"]["writableNamespaces"],
-        "buffer": int(traffic["requestBuffer"]["limit"]),
-        "override": traffic["loadBalancer"]["endpointOverride"]["extractFrom"],
-        "fallback": traffic["loadBalancer"]["type"],
-        "retries": traffic["retry"]["numRetries"],
-        "retry on": (traffic["retry"]["retryOn"]["triggers"], traffic["retry"]["retryOn"]["httpStatusCodes"]),
-        "idle timeout": seconds(traffic["timeout"]["http"]["streamIdleTimeout"]),
-        "connect timeouts": {each["timeout"]["tcp"]["connectTimeout"] for each in (traffic, backend)},
-        "breakers": {*breaker.values(), *backend["circuitBreaker"].values()},
-        "route timeouts": {rule["timeouts"]["request"] for rule in (*rules, batches)},
-        "around ext_proc": [match["path"]["value"] for match in batches["matches"]],
-        "default pool": rules[0]["backendRefs"][0]["name"].removeprefix("llm-extproc-"),
-        "pool headers": {
-            (h["name"], h["value"]) for rule in rules[1:] for h in rule["matches"][0]["headers"]
-        },
-        "stripped": chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]["remove"],
-    }
-
-
-def settings_of_up(config):
-    manager = bootstrap.listener(config, "127.0.0.1:1")["filter_chains"][0]["filters"][0]["typed_config"]
-    clusters = bootstrap.clusters({"llama": []}, [], [], tls=False)
-    processor, routes = processor_of(manager), manager["route_config"]["virtual_hosts"][0]["routes"]
-    mode, catch_all = processor["processing_mode"], routes[-1]["route"]
-    retry = catch_all["retry_policy"]
-    balancer = clusters[-1]["load_balancing_policy"]["policies"][0]["typed_extension_config"]["typed_config"]
-    fallback = balancer["fallback_policy"]["policies"][0]["typed_extension_config"]["typed_config"]
-    headers = [header for route in routes for header in route["match"].get("headers", ())]
-    (strip,) = manager["early_header_mutation_extensions"]
-    return {
-        "fail open": processor["failure_mode_allow"],
-        "message timeout": seconds(processor["message_timeout"]),
-        "body modes": (mode["request_body_mode"], mode["response_body_mode"]),
-        "mode override": processor["allow_mode_override"],
-        "attributes": processor["response_attributes"],
-        "metadata": processor["metadata_options"]["receiving_namespaces"]["untyped"],
-        "buffer": manager["http_filters"][0]["typed_config"]["max_request_bytes"],
-        "override": balancer["override_host_sources"],
-        "fallback": fallback["@type"].rpartition(".")[2],
-        "retries": retry["num_retries"],
-        "retry on": (retry["retry_on"].split(","), retry["retriable_status_codes"]),
-        "idle timeout": seconds(catch_all["idle_timeout"]),
-        "connect timeouts": {cluster["connect_timeout"] for cluster in clusters},
-        "breakers": {
-            n for cluster in clusters for n in cluster["circuit_breakers"]["thresholds"][0].values()
-        },
-        "route timeouts": {route["route"]["timeout"] for route in routes},
-        "around ext_proc": [
-            route["match"]["path_separated_prefix"] for route in routes if "typed_per_filter_config" in route
-        ],
-        "default pool": catch_all["cluster"],
-        # The chart leaves the first pool to the catch-all rule.
-        "pool headers": {(header["name"], header["string_match"]["exact"]) for header in headers[1:]},
-        "stripped": [mutation["remove"] for mutation in strip["typed_config"]["mutations"]],
+        "fail_open": processor["failOpen"],
+        "message_timeout_seconds": seconds(processor["messageTimeout"]),
+        "stream_idle_seconds": seconds(traffic["timeout"]["http"]["streamIdleTimeout"]),
+        "request_buffer_bytes": int(traffic["requestBuffer"]["limit"]),
+        "stripped_from_clients": tuple(early["remove"]),
+        "pools": upstream_of(traffic),
+        "processor_connect_seconds": seconds(backend["timeout"]["tcp"]["connectTimeout"]),
+        "max_parallel": max_parallel,
+        "response_attributes": tuple(processor["processingMode"]["response"]["attributes"]),
+        "writable_namespaces": tuple(processor["metadata"]["writableNamespaces"]),
+        "api_prefixes": tuple(match["path"]["value"] for match in batches["matches"]),
     }
 
 
@@ -130,12 +91,27 @@ def settings_of_up(config):
         {"tenants": [{"name": "acme", "priority": 1}]},
         {"tenantDefaults": {"limits": [LIMIT]}},
         {"prices": [{"model": "m", "input": 0.0000001}]},
+        {"tenantHeader": "X-Team", "routing": {"retryOn": []}, "requests": {"deadlineSeconds": 200_000.5}},
+        {"pools": [LLAMA | WAKE], "routing": {"retryOn": [502]}, "requests": {"firstTokenSeconds": 1000}},
+        {"pools": [LLAMA | WAKE, QWEN | WAKE | {"wake": {"maxWaitSeconds": 2999.5}}]},
     ],
 )
-def test_the_policies_and_ups_envoy_are_in_step(values):
-    chart = Chart(pools=[LLAMA, QWEN], **VOLUME, **values)
-    same_file = parse_config(yaml.safe_dump({"pools": [LLAMA, QWEN], **values}).encode())
-    assert settings_of_the_chart(chart) == settings_of_up(same_file)
+def test_the_chart_tells_envoy_all_that_the_sidecar_requires(values):
+    values = {"pools": [LLAMA, QWEN], **values}
+    required = dict(vars(EnvoyRequirements.from_config(parse_config(yaml.safe_dump(values).encode()))))
+    del required["longest_hold_seconds"], required["providers"], required["kept_from_providers"]
+    assert told_by_the_chart(Chart(**VOLUME, **values)) == required
+
+
+def test_the_first_pool_takes_what_no_header_steers_and_no_rule_times_out():
+    chart = Chart(pools=[LLAMA, QWEN], **VOLUME)
+    rules = chart.spec("HTTPRoute")["rules"]
+    assert [(rule["matches"][0].get("headers"), rule["backendRefs"][0]["name"]) for rule in rules] == [
+        (None, "llm-extproc-pool-llama"),
+        ([{"type": "Exact", "name": POOL, "value": "qwen"}], "llm-extproc-pool-qwen"),
+    ]
+    every_rule = [rule for route in chart.all("HTTPRoute") for rule in route["spec"]["rules"]]
+    assert {rule["timeouts"]["request"] for rule in every_rule} == {"0s"}
 
 
 def test_the_example_has_the_policies_that_the_chart_gives_an_existing_route():

@@ -7,9 +7,10 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from extproc.doctor import fetching
-from extproc.doctor.examination import examine_cluster
+from extproc.doctor.cluster_checks import examine_cluster
 from extproc.local.children import free_address
 from testkit.kubernetes import ADMIN_TOKEN, CHART, Kubernetes, documents
 from testkit.product import EXTPROC
@@ -235,13 +236,14 @@ PROCESSOR = "/spec/extProc/0"
         ),
         (BACKEND, "/spec/retry", None, "no retry policy"),
         (BACKEND, "/spec/circuitBreaker", None, "the rest get 503"),
+        (BACKEND, "/spec/timeout/http/streamIdleTimeout", "30s", "cuts a request that still waits"),
         (EXTENSION, f"{PROCESSOR}/messageTimeout", None, "message timeout is 200ms"),
         (EXTENSION, f"{PROCESSOR}/messageTimeout", "30s", "Set messageTimeout: 40s"),
         (EXTENSION, f"{PROCESSOR}/backendSettings", None, "Set backendSettings.circuitBreaker"),
         (EXTENSION, f"{PROCESSOR}/failOpen", True, "Set failOpen: false"),
         (EXTENSION, f"{PROCESSOR}/processingMode/request/body", "Streamed", "request.body: Buffered"),
         (EXTENSION, f"{PROCESSOR}/processingMode/response/body", None, "response.body: Streamed"),
-        (EXTENSION, f"{PROCESSOR}/processingMode/response/attributes", None, "[upstream.address]"),
+        (EXTENSION, f"{PROCESSOR}/processingMode/response/attributes", None, "[upstream.address, "),
         (EXTENSION, f"{PROCESSOR}/backendRefs/0/name", "typo", "No EnvoyExtensionPolicy or InferencePool"),
         (EXTENSION, "/spec/targetRefs/0/name", "typo", "It targets no HTTPRoute"),
         ("HTTPRoute", "/spec/parentRefs/0/name", "typo", "It targets no HTTPRoute"),
@@ -291,6 +293,32 @@ def test_one_bad_setting_is_one_problem(site, kind, pointer, value, phrase):
 def test_an_absent_object_is_found(site, kind, phrases):
     site.delete(kind)
     site.expect(*phrases)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pointer"),
+    [
+        (BACKEND, "/spec/retry"),
+        (BACKEND, "/spec/circuitBreaker"),
+        (BACKEND, "/spec/loadBalancer"),
+        (BACKEND, "/spec/requestBuffer/limit"),
+        (EXTENSION, f"{PROCESSOR}/messageTimeout"),
+        (EXTENSION, f"{PROCESSOR}/backendSettings/circuitBreaker"),
+        (EXTENSION, f"{PROCESSOR}/processingMode/response/attributes"),
+    ],
+)
+def test_a_fix_gives_the_value_that_the_chart_sets(site, kind, pointer):
+    of_chart = site.get(kind)
+    for step in pointer.split("/")[1:]:
+        of_chart = of_chart[int(step) if step.isdigit() else step]
+    site.put(kind, pointer, None)
+    (fix,) = (each.fix for each in site.findings() if each.verdict == "problem")
+    assert yaml.safe_load(fix.partition(": ")[2].removesuffix(".")) == of_chart
+
+
+def test_a_status_that_is_not_retried_is_remarked_on(site):
+    site.put(BACKEND, "/spec/retry/retryOn/httpStatusCodes", [503])
+    assert [each.verdict for each in site.findings() if "retry no [429]" in each.text] == ["not checked"]
 
 
 def test_a_policy_that_the_controller_passes_over_is_found(site):

@@ -32,7 +32,7 @@ tenants: []
 requests:
   maxBodyBytes: 33554432  # also Envoy's request buffer
 admission:
-  maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer
+  maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer than this or any pool's wake
 drain:
   delaySeconds: 10        # for Envoy to learn that a pod is leaving
   timeoutSeconds: 900     # the pod's grace period is 30 s longer
@@ -80,7 +80,7 @@ envoyExtensionPolicy:
 backendTrafficPolicy:
   enabled: true
   mergeType: StrategicMerge
-  streamIdleTimeout: 15m
+  # streamIdleTimeout: if unset, 15m, or more where a wait, a deadline or firstTokenSeconds needs it
 clientTrafficPolicy:
   enabled: true  # it stays out by itself where Helm can see that the Gateway has one
 # The body of a SecurityPolicy, which the chart attaches to every route.

@@ -9,13 +9,11 @@ kind: BackendTrafficPolicy
 spec:
   targetRefs:
     {{- toYaml $targetRefs | nindent 4 }}
-  {{- with $settings.mergeType }}
-  mergeType: {{ . }}
-  {{- end }}
-  requestBuffer: {limit: "{{ int64 $.Values.requests.maxBodyBytes }}"}
-  circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384, maxParallelRetries: 16384}
+  {{- include "extproc.trafficLimits" $ | nindent 2 }}
   timeout:
-    http: {streamIdleTimeout: {{ $settings.streamIdleTimeout }}}
+    http:
+      streamIdleTimeout: {{ include "extproc.streamIdleTimeout" $ }}
+      connectionIdleTimeout: 4s  # vLLM closes idle connections at 5 s
   {{- if eq $mode "steer" }}
     tcp: {connectTimeout: 1s}
   loadBalancer:
@@ -25,8 +23,12 @@ spec:
   retry:
     numRetries: 2
     retryOn:
+      {{- with dig "retryOn" (list 429 503) ($.Values.routing | default dict) }}
       triggers: [connect-failure, reset-before-request, retriable-status-codes]
-      httpStatusCodes: [503]
+      httpStatusCodes: {{ toJson . }}
+      {{- else }}
+      triggers: [connect-failure, reset-before-request]
+      {{- end }}
   {{- end }}
   {{- with $.Values.tokenRateLimit }}{{ if .enabled }}
   rateLimit:

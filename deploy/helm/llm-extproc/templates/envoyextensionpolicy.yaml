@@ -14,25 +14,7 @@ spec:
   {{- end }}
   extProc:
     {{- with $before }}{{ toYaml . | nindent 4 }}{{ end }}
-    - backendRefs:
-        - {name: {{ include "extproc.name" $ | quote }}, namespace: {{ quote $.Release.Namespace }}, port: 9002}
-      messageTimeout: {{ add (ceil $.Values.admission.maxWaitSeconds) 10 }}s
-      failOpen: {{ not (include "extproc.enforcing" $) }}
-      {{- if eq $.Values.mode "shadow" }}
-      shadowMode: true
-      processingMode:
-        request: {body: Streamed}
-        response: {body: Streamed, attributes: [upstream.address]}
-      {{- else }}
-      processingMode:
-        allowModeOverride: true
-        request: {body: Buffered}
-        response: {body: Streamed, attributes: [upstream.address]}
-      {{- end }}
-      metadata: {writableNamespaces: [llm, envoy.lb]}
-      backendSettings:
-        circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
-        timeout: {tcp: {connectTimeout: 1s}}
+    {{- include "extproc.processor" (list $ (not (include "extproc.enforcing" $))) | nindent 4 }}
 {{- end }}
 
 {{- /* Each backend in another namespace than a policy that names it. */}}

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 
 from extproc.doctor import policies, pools, routes
-from extproc.doctor.attachment import ways_through
+from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
-from extproc.doctor.objects import Installation, Snapshot, Unreadable, title
+from extproc.doctor.objects import Installation, Json, Snapshot, Unreadable, title
 from extproc.fleet.kubernetes_api import KubernetesError, connect
 
 
 async def examine_cluster(
     kubeconfig: str | None, context: str | None, namespace: str | None
 ) -> list[Finding]:
+    """Reads the cluster, and examines each installation in it. No finding is given twice."""
     try:
         # As lenient as kubectl with an old cluster's CA.
         async with connect(False, kubeconfig, context) as api:
@@ -22,7 +23,8 @@ async def examine_cluster(
     except (KubernetesError, JSONDecodeError) as error:
         fix = "Check --kubeconfig, --context and --namespace. Outside Kubernetes, give only --url."
         return [problem("cluster", f"It cannot be examined. {error}", fix)]
-    findings, snapshot = fetcher.findings, fetcher.snapshot
+    findings = fetcher.findings
+    snapshot = fetcher.snapshot
     if snapshot.only_in:
         kinds = ", ".join(snapshot.only_in)
         findings.append(
@@ -39,44 +41,48 @@ async def examine_cluster(
 
 
 def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
-    subject, config = title(installation.deployment), installation.config
+    """Runs every check of one installation."""
+    subject = title(installation.deployment)
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
 
-    ways = list(ways_through(snapshot))
-    meant = [way for way in ways if routes.is_meant_for(way, installation)]
+    bindings = list(route_bindings(snapshot))
+    meant = [binding for binding in bindings if routes.is_meant_for(binding, installation)]
     if not meant:
         yield from routes.check_policy_targets(installation, snapshot)
     calling = []
-    for way in meant:
-        yield from _guarded(subject, "Conflicts between policies", routes.check_attachment(way, installation))
-        yield from routes.check_statuses(way)
-        if processor := routes.processor_on(way, installation):
-            calling.append(way)
-            yield Finding("ok", title(way.route), f"It calls {subject}.")
-            for topic, findings in (
-                ("The processor's settings", policies.check_processor(way, processor, config)),
-                (
-                    "Timeouts, buffers and the endpoint override",
-                    policies.check_backend(way, processor, config),
-                ),
-                (
-                    "Whether clients can set our headers",
-                    policies.check_client_headers(way, processor, config),
-                ),
-                ("When authorization runs", policies.check_authorisation(way, processor, config)),
-                (
-                    "Whether Envoy may call it",
-                    pools.check_network_policies(installation, snapshot, way.gateway),
-                ),
-            ):
-                yield from _guarded(subject, topic, findings)
-    others = [way for way in ways if not routes.processor_on(way, installation)]
+    for binding in meant:
+        yield from _guarded(
+            subject, "Conflicts between policies", routes.check_attachment(binding, installation)
+        )
+        yield from routes.check_statuses(binding)
+        if processor := routes.processor_on(binding, installation):
+            calling.append(binding)
+            yield Finding("ok", title(binding.route), f"It calls {subject}.")
+            yield from _examine_binding(binding, processor, installation)
+    others = [binding for binding in bindings if not routes.processor_on(binding, installation)]
     yield from _guarded(subject, "Other routes", routes.check_precedence(calling, others, installation))
     yield from routes.check_backends(calling, installation)
 
 
+def _examine_binding(binding: RouteBinding, processor: Json, installation: Installation) -> Iterator[Finding]:
+    """Checks the settings of a rule that calls the sidecar."""
+    subject = title(installation.deployment)
+    checks = {
+        "The processor's settings": policies.check_processor,
+        "Timeouts and buffers": policies.check_limits,
+        "The endpoint override": policies.check_steering,
+        "Whether clients can set our headers": policies.check_client_headers,
+        "When authorization runs": policies.check_authorisation,
+    }
+    for topic, check in checks.items():
+        yield from _guarded(subject, topic, check(binding, processor, installation.config))
+    network = pools.check_network_policies(installation, binding.snapshot, binding.gateway)
+    yield from _guarded(subject, "Whether Envoy may call it", network)
+
+
 def _guarded(subject: str, topic: str, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Runs a check, and says "not checked" if it needs what the user may not see."""
     try:
         yield from findings
     except Unreadable as reason:

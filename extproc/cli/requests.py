@@ -35,7 +35,7 @@ def requests(
 async def _print_records(
     url: str, token: str | None, query: dict[str, str], follow: bool, as_json: bool
 ) -> None:
-    from extproc.cli.calling import call
+    from extproc.cli.http_client import call
 
     async def fetch() -> list[dict[str, Any]]:
         async with call("GET", url, token, params=query) as reply:
@@ -62,7 +62,8 @@ async def _print_records(
 
 
 def _line(record: dict[str, Any]) -> str:
-    usage, seconds = record["usage"] or {}, record["timings"]["duration_seconds"]
+    usage = record["usage"] or {}
+    seconds = record["timings"]["duration_seconds"]
     cells = (
         time.strftime("%H:%M:%S", time.localtime(record["timestamp"])),
         record["id"],

@@ -34,13 +34,13 @@ def doctor(
     """
     findings: list[Finding] = []
     if not url or kubeconfig or context or namespace:
-        from extproc.doctor.examination import examine_cluster
+        from extproc.doctor.cluster_checks import examine_cluster
 
         findings += asyncio.run(examine_cluster(kubeconfig, context, namespace))
     if url:
-        from extproc.doctor.trial import Trial
+        from extproc.doctor.probe_request import ProbeRequest
 
-        findings += asyncio.run(Trial(url, host, api_key, model, admin_url, admin_token).run(requests))
+        findings += asyncio.run(ProbeRequest(url, host, api_key, model, admin_url, admin_token).run(requests))
     for verdict, colour in _COLOURS.items():
         for finding in (each for each in findings if each.verdict == verdict):
             typer.echo(f"{typer.style(verdict, colour)}: {_plain(f'{finding.subject}: {finding.text}')}")
@@ -52,5 +52,5 @@ def doctor(
 
 
 def _plain(text: str) -> str:
-    """Messages of servers and controllers must not get to steer the terminal."""
+    """Blanks control characters, so that a server's or a controller's message cannot steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

@@ -10,14 +10,14 @@ SILENCE_SECONDS = 90
 
 
 class Unavailable(OSError):
-    """Trying again may help."""
+    """The gateway gave no answer or a 5xx, so trying again may help."""
 
 
 @asynccontextmanager
 async def call(
     method: str, url: str, token: str | None, **options: Any
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Any failure becomes an OSError with the gateway's own message."""
+    """Sends one request. Any failure becomes an OSError with the gateway's own message."""
     url = url if "://" in url else f"http://{url}"
     headers = {"authorization": f"Bearer {token.strip()}"} if token else {}
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS)

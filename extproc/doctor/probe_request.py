@@ -15,7 +15,8 @@ from extproc.exchange.headers import MODEL, REQUEST_ID
 
 REPLY_SECONDS = 60
 MAX_REPLY_BYTES = 8 * 1024 * 1024
-RECORD_POLLS, POLL_SECONDS = 10, 0.2
+RECORD_POLLS = 10
+POLL_SECONDS = 0.2
 SUBJECT = "trial request"
 
 _LOOK_AT_THE_CLUSTER = (
@@ -29,6 +30,8 @@ _ADVICE = {
 
 
 class Reply(NamedTuple):
+    """An HTTP reply. As text, it is the status and the error's message."""
+
     status: int
     headers: Mapping[str, str]
     body: Any  # JSON, or else text
@@ -40,7 +43,9 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeRequest:
+    """Where and as whom to send the request, and where to look up its record."""
+
     url: str
     host: str | None
     api_key: str | None
@@ -49,7 +54,7 @@ class Trial:
     admin_token: str | None
 
     async def run(self, requests: int) -> list[Finding]:
-        """Stops at the first request that shows a problem."""
+        """Sends that many requests, or fewer if one shows a problem. Gives the last one's findings."""
         findings: list[Finding] = []
         try:
             model = self.model or await self._first_model()
@@ -121,8 +126,10 @@ class Trial:
 
 
 def judge(record: Json) -> Iterator[Finding]:
-    """From the recorder's record of a request that succeeded."""
-    pick, served, usage = record["pick"], record["endpoint"], record["usage"]
+    """Says whether a request that succeeded was steered and counted, from the recorder's record of it."""
+    pick = record["pick"]
+    served = record["endpoint"]
+    usage = record["usage"]
     if not dig(pick, "candidates"):
         yield not_checked(SUBJECT, "Whether it was steered: the sidecar only meters, and made no pick.")
     elif served == pick["endpoint"]:
@@ -153,7 +160,8 @@ def _base(url: str) -> str:
 async def _call(url: str, token: str | None, headers: dict[str, str], **options: Any) -> Reply:
     if token:
         headers["authorization"] = f"Bearer {token.strip()}"
-    method, timeout = "POST" if options.get("json") else "GET", aiohttp.ClientTimeout(REPLY_SECONDS)
+    method = "POST" if options.get("json") else "GET"
+    timeout = aiohttp.ClientTimeout(REPLY_SECONDS)
     data = b""
     try:
         async with aiohttp.request(

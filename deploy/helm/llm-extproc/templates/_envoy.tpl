@@ -1,0 +1,46 @@
+{{/* What Envoy must be told. A test holds these to EnvoyRequirements, in extproc/envoy/requirements.py. */}}
+
+{{/* The longest that a request may wait in the sidecar, in whole seconds. */}}
+{{- define "extproc.longestHold" -}}
+{{- $hold := ceil .Values.admission.maxWaitSeconds -}}
+{{- range .Values.pools }}{{ if kindIs "map" .wake -}}
+  {{- $hold = max $hold (ceil (.wake.maxWaitSeconds | default 300)) -}}
+{{- end }}{{ end -}}
+{{- int $hold -}}
+{{- end -}}
+
+{{- define "extproc.streamIdleTimeout" -}}
+{{- $requests := .Values.requests -}}
+{{- $silence := max (include "extproc.longestHold" .) (ceil ($requests.deadlineSeconds | default 0)) (ceil ($requests.firstTokenSeconds | default 0)) -}}
+{{- $seconds := max 900 (add $silence 10) -}}
+{{- /* A Gateway API duration has five digits at most for each unit. */ -}}
+{{- .Values.backendTrafficPolicy.streamIdleTimeout | default (printf "%dm%ds" (div $seconds 60) (mod $seconds 60)) -}}
+{{- end -}}
+
+{{/* The lines that every BackendTrafficPolicy of ours has. */}}
+{{- define "extproc.trafficLimits" -}}
+{{- with .Values.backendTrafficPolicy.mergeType -}}
+mergeType: {{ . }}
+{{ end -}}
+requestBuffer: {limit: "{{ int64 .Values.requests.maxBodyBytes }}"}
+circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384, maxParallelRetries: 16384}
+{{- end -}}
+
+{{/* (list $ failOpen): the sidecar's entry in an EnvoyExtensionPolicy. */}}
+{{- define "extproc.processor" -}}
+{{- $ := first . }}{{ $shadow := eq $.Values.mode "shadow" -}}
+- backendRefs:
+    - {name: {{ include "extproc.name" $ | quote }}, namespace: {{ quote $.Release.Namespace }}, port: 9002}
+  messageTimeout: {{ add (include "extproc.longestHold" $) 10 }}s
+  failOpen: {{ last . }}
+  {{- if $shadow }}
+  shadowMode: true
+  {{- end }}
+  processingMode:
+    request: {body: {{ ternary "Streamed" "Buffered" $shadow }}}
+    response: {body: Streamed, attributes: [upstream.address, upstream.request_attempt_count]}
+  metadata: {writableNamespaces: [llm, envoy.lb]}
+  backendSettings:
+    circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
+    timeout: {tcp: {connectTimeout: 1s}}
+{{- end -}}

@@ -1,0 +1,89 @@
+"""What Envoy must be told for the sidecar to work.
+
+`up` writes these into its Envoy, doctor looks for them in a cluster, and a test holds the chart to them.
+"""
+
+import math
+from dataclasses import dataclass
+
+from extproc.config.schema import Config, Provider
+from extproc.domain.batches import API_PREFIXES
+from extproc.envoy.messages import LB_NAMESPACE, USAGE_NAMESPACE
+from extproc.exchange.headers import DESTINATION, OWNED, POOL, REQUEST_ID, TENANT
+
+# On top of the longest wait that the config allows, so that our answer comes before Envoy's.
+TIMEOUT_MARGIN_SECONDS = 10
+MIN_STREAM_IDLE_SECONDS = 900
+
+# What Envoy, a proxy before it or the sidecar adds to a request. An HTTPRoute can remove 16 headers at most,
+# which leaves room for the tenant header.
+_KEPT_FROM_PROVIDERS = (
+    *(DESTINATION, POOL, TENANT, REQUEST_ID),
+    *("x-envoy-external-address", "x-envoy-internal"),
+    *("x-forwarded-for", "x-forwarded-host", "x-forwarded-port", "x-forwarded-proto"),
+    *("x-forwarded-client-cert", "forwarded", "x-real-ip", "cookie", "traceparent"),
+)
+# Until the request is written, nothing can have been run or billed.
+_UNSENT = ("connect-failure", "reset-before-request")
+
+
+@dataclass(frozen=True)
+class UpstreamRequirements:
+    """How Envoy must connect to one kind of upstream, and when it may try again."""
+
+    connect_seconds: int
+    # Envoy must close an idle connection before the server does, or a request can meet the close.
+    connection_idle_seconds: int
+    retry_triggers: tuple[str, ...]
+    retry_statuses: tuple[int, ...] = ()
+    retries: int = 2
+
+
+@dataclass(frozen=True)
+class EnvoyRequirements:
+    """The settings of Envoy that follow from one config, or that hold for any."""
+
+    fail_open: bool
+    longest_hold_seconds: float  # from a request's arrival until we answer its body
+    message_timeout_seconds: int
+    stream_idle_seconds: int
+    request_buffer_bytes: int
+    stripped_from_clients: tuple[str, ...]
+    kept_from_providers: tuple[str, ...]
+    pools: UpstreamRequirements
+    # The connect timeout covers the TLS handshake. Load balancers commonly close idle connections at 60 s.
+    providers: UpstreamRequirements = UpstreamRequirements(5, 50, _UNSENT)
+    processor_connect_seconds: int = 1
+    max_parallel: int = 16384  # for every circuit breaker
+    response_attributes: tuple[str, ...] = ("upstream.address", "upstream.request_attempt_count")
+    writable_namespaces: tuple[str, ...] = (USAGE_NAMESPACE, LB_NAMESPACE)
+    # Routed to the sidecar's API port, round the request buffer and ext_proc.
+    api_prefixes: tuple[str, ...] = API_PREFIXES
+
+    @classmethod
+    def from_config(cls, config: Config) -> "EnvoyRequirements":
+        wakes = [pool.wake.max_wait_seconds for pool in config.pools if pool.wake]
+        hold = max([config.admission.max_wait_seconds, *wakes])
+        silence = max(hold, config.requests.deadline_seconds or 0, config.requests.first_token_seconds or 0)
+        tenant_header = [config.tenant_header.lower()] if config.tenant_header else []
+        statuses = config.routing.retry_on
+        return cls(
+            fail_open=not config.enforcing,
+            longest_hold_seconds=hold,
+            message_timeout_seconds=math.ceil(hold) + TIMEOUT_MARGIN_SECONDS,
+            stream_idle_seconds=max(MIN_STREAM_IDLE_SECONDS, math.ceil(silence) + TIMEOUT_MARGIN_SECONDS),
+            request_buffer_bytes=config.requests.max_body_bytes,
+            stripped_from_clients=tuple(dict.fromkeys([*OWNED, *tenant_header])),
+            kept_from_providers=tuple(dict.fromkeys([*_KEPT_FROM_PROVIDERS, *tenant_header])),
+            pools=UpstreamRequirements(
+                connect_seconds=1,
+                connection_idle_seconds=4,  # vLLM closes at 5 s
+                retry_triggers=(*_UNSENT, "retriable-status-codes") if statuses else _UNSENT,
+                retry_statuses=statuses,
+            ),
+        )
+
+
+def routed_providers(config: Config) -> tuple[Provider, ...]:
+    """The providers that get a route. A sidecar that only meters would pass on a client's own pool header."""
+    return () if config.meter_only else config.providers
