@@ -94,11 +94,11 @@ class Relay:
             if not self._is_cut:
                 far_reader, far_writer = await asyncio.open_connection(*self._target)
                 self._writers |= {writer, far_writer}
-                await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+                await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
         writer.close()
 
 
-async def _copy(reader, writer):
+async def copy(reader, writer):
     with suppress(OSError):
         while data := await reader.read(65536):
             writer.write(data)

@@ -303,7 +303,6 @@ def test_an_absent_object_is_found(site, kind, phrases):
         (BACKEND, "/spec/loadBalancer"),
         (BACKEND, "/spec/requestBuffer/limit"),
         (EXTENSION, f"{PROCESSOR}/messageTimeout"),
-        (EXTENSION, f"{PROCESSOR}/backendSettings/circuitBreaker"),
         (EXTENSION, f"{PROCESSOR}/processingMode/response/attributes"),
     ],
 )

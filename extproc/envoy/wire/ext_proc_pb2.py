@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!extproc/envoy/wire/ext_proc.proto\x12\x10llm_extproc.wire\x1a\x1cgoogle/protobuf/struct.proto\"\x9e\x05\n\x11ProcessingRequest\x12\x38\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x1d.llm_extproc.wire.HttpHeadersH\x00\x12\x39\n\x10response_headers\x18\x03 \x01(\x0b\x32\x1d.llm_extproc.wire.HttpHeadersH\x00\x12\x32\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x1a.llm_extproc.wire.HttpBodyH\x00\x12\x33\n\rresponse_body\x18\x05 \x01(\x0b\x32\x1a.llm_extproc.wire.HttpBodyH\x00\x12:\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x1e.llm_extproc.wire.HttpTrailersH\x00\x12;\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x1e.llm_extproc.wire.HttpTrailersH\x00\x12\x34\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x1a.llm_extproc.wire.Metadata\x12G\n\nattributes\x18\t \x03(\x0b\x32\x33.llm_extproc.wire.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12@\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\'.llm_extproc.wire.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\x85\x04\n\x12ProcessingResponse\x12<\n\x0frequest_headers\x18\x01 \x01(\x0b\x32!.llm_extproc.wire.HeadersResponseH\x00\x12=\n\x10response_headers\x18\x02 \x01(\x0b\x32!.llm_extproc.wire.HeadersResponseH\x00\x12\x36\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyResponseH\x00\x12\x37\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyResponseH\x00\x12>\n\x10request_trailers\x18\x05 \x01(\x0b\x32\".llm_extproc.wire.TrailersResponseH\x00\x12?\n\x11response_trailers\x18\x06 \x01(\x0b\x32\".llm_extproc.wire.TrailersResponseH\x00\x12\x41\n\x12immediate_response\x18\x07 \x01(\x0b\x32#.llm_extproc.wire.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.StructB\n\n\x08response\"\x8e\x01\n\x15ProtocolConfiguration\x12\x39\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\x12:\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\"\x87\x01\n\x0eProcessingMode\x12\x39\n\x11request_body_mode\x18\x03 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\x12:\n\x12response_body_mode\x18\x04 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\"\xa3\x01\n\x08Metadata\x12G\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32..llm_extproc.wire.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\";\n\tHeaderMap\x12.\n\x07headers\x18\x01 \x03(\x0b\x32\x1d.llm_extproc.wire.HeaderValue\"R\n\x0bHttpHeaders\x12,\n\x07headers\x18\x01 \x01(\x0b\x32\x1b.llm_extproc.wire.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"E\n\x0fHeadersResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .llm_extproc.wire.CommonResponse\"B\n\x0c\x42odyResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .llm_extproc.wire.CommonResponse\"\x12\n\x10TrailersResponse\"\x98\x02\n\x0e\x43ommonResponse\x12?\n\x06status\x18\x01 \x01(\x0e\x32/.llm_extproc.wire.CommonResponse.ResponseStatus\x12\x39\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32 .llm_extproc.wire.HeaderMutation\x12\x35\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"8\n\x0eResponseStatus\x12\x0c\n\x08\x43ONTINUE\x10\x00\x12\x18\n\x14\x43ONTINUE_AND_REPLACE\x10\x01\"\xe4\x01\n\x11HeaderValueOption\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1d.llm_extproc.wire.HeaderValue\x12M\n\rappend_action\x18\x03 \x01(\x0e\x32\x36.llm_extproc.wire.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"b\n\x0eHeaderMutation\x12\x38\n\x0bset_headers\x18\x01 \x03(\x0b\x32#.llm_extproc.wire.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\x85\x01\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x14\n\nclear_body\x18\x02 \x01(\x08H\x00\x12\x43\n\x11streamed_response\x18\x03 \x01(\x0b\x32&.llm_extproc.wire.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\x93\x01\n\x11ImmediateResponse\x12,\n\x06status\x18\x01 \x01(\x0b\x32\x1c.llm_extproc.wire.HttpStatus\x12\x31\n\x07headers\x18\x02 \x01(\x0b\x32 .llm_extproc.wire.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t*d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!extproc/envoy/wire/ext_proc.proto\x12\x10llm_extproc.wire\x1a\x1cgoogle/protobuf/struct.proto\"\x9e\x05\n\x11ProcessingRequest\x12\x38\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x1d.llm_extproc.wire.HttpHeadersH\x00\x12\x39\n\x10response_headers\x18\x03 \x01(\x0b\x32\x1d.llm_extproc.wire.HttpHeadersH\x00\x12\x32\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x1a.llm_extproc.wire.HttpBodyH\x00\x12\x33\n\rresponse_body\x18\x05 \x01(\x0b\x32\x1a.llm_extproc.wire.HttpBodyH\x00\x12:\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x1e.llm_extproc.wire.HttpTrailersH\x00\x12;\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x1e.llm_extproc.wire.HttpTrailersH\x00\x12\x34\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x1a.llm_extproc.wire.Metadata\x12G\n\nattributes\x18\t \x03(\x0b\x32\x33.llm_extproc.wire.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12@\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\'.llm_extproc.wire.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\x85\x04\n\x12ProcessingResponse\x12<\n\x0frequest_headers\x18\x01 \x01(\x0b\x32!.llm_extproc.wire.HeadersResponseH\x00\x12=\n\x10response_headers\x18\x02 \x01(\x0b\x32!.llm_extproc.wire.HeadersResponseH\x00\x12\x36\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyResponseH\x00\x12\x37\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyResponseH\x00\x12>\n\x10request_trailers\x18\x05 \x01(\x0b\x32\".llm_extproc.wire.TrailersResponseH\x00\x12?\n\x11response_trailers\x18\x06 \x01(\x0b\x32\".llm_extproc.wire.TrailersResponseH\x00\x12\x41\n\x12immediate_response\x18\x07 \x01(\x0b\x32#.llm_extproc.wire.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.StructB\n\n\x08response\"\x8e\x01\n\x15ProtocolConfiguration\x12\x39\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\x12:\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x1e.llm_extproc.wire.BodySendMode\"\xa3\x01\n\x08Metadata\x12G\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32..llm_extproc.wire.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\";\n\tHeaderMap\x12.\n\x07headers\x18\x01 \x03(\x0b\x32\x1d.llm_extproc.wire.HeaderValue\"R\n\x0bHttpHeaders\x12,\n\x07headers\x18\x01 \x01(\x0b\x32\x1b.llm_extproc.wire.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"E\n\x0fHeadersResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .llm_extproc.wire.CommonResponse\"B\n\x0c\x42odyResponse\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32 .llm_extproc.wire.CommonResponse\"\x12\n\x10TrailersResponse\"\x98\x02\n\x0e\x43ommonResponse\x12?\n\x06status\x18\x01 \x01(\x0e\x32/.llm_extproc.wire.CommonResponse.ResponseStatus\x12\x39\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32 .llm_extproc.wire.HeaderMutation\x12\x35\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1e.llm_extproc.wire.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"8\n\x0eResponseStatus\x12\x0c\n\x08\x43ONTINUE\x10\x00\x12\x18\n\x14\x43ONTINUE_AND_REPLACE\x10\x01\"\xe4\x01\n\x11HeaderValueOption\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1d.llm_extproc.wire.HeaderValue\x12M\n\rappend_action\x18\x03 \x01(\x0e\x32\x36.llm_extproc.wire.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"b\n\x0eHeaderMutation\x12\x38\n\x0bset_headers\x18\x01 \x03(\x0b\x32#.llm_extproc.wire.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\x85\x01\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x14\n\nclear_body\x18\x02 \x01(\x08H\x00\x12\x43\n\x11streamed_response\x18\x03 \x01(\x0b\x32&.llm_extproc.wire.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\x93\x01\n\x11ImmediateResponse\x12,\n\x06status\x18\x01 \x01(\x0b\x32\x1c.llm_extproc.wire.HttpStatus\x12\x31\n\x07headers\x18\x02 \x01(\x0b\x32 .llm_extproc.wire.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t*d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_METADATA_FILTERMETADATAENTRY']._loaded_options = None
   _globals['_METADATA_FILTERMETADATAENTRY']._serialized_options = b'8\001'
-  _globals['_BODYSENDMODE']._serialized_start=3147
-  _globals['_BODYSENDMODE']._serialized_end=3247
+  _globals['_BODYSENDMODE']._serialized_start=3009
+  _globals['_BODYSENDMODE']._serialized_end=3109
   _globals['_PROCESSINGREQUEST']._serialized_start=86
   _globals['_PROCESSINGREQUEST']._serialized_end=756
   _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_start=671
@@ -46,44 +46,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSINGRESPONSE']._serialized_end=1276
   _globals['_PROTOCOLCONFIGURATION']._serialized_start=1279
   _globals['_PROTOCOLCONFIGURATION']._serialized_end=1421
-  _globals['_PROCESSINGMODE']._serialized_start=1424
-  _globals['_PROCESSINGMODE']._serialized_end=1559
-  _globals['_METADATA']._serialized_start=1562
-  _globals['_METADATA']._serialized_end=1725
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=1647
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1725
-  _globals['_HEADERVALUE']._serialized_start=1727
-  _globals['_HEADERVALUE']._serialized_end=1787
-  _globals['_HEADERMAP']._serialized_start=1789
-  _globals['_HEADERMAP']._serialized_end=1848
-  _globals['_HTTPHEADERS']._serialized_start=1850
-  _globals['_HTTPHEADERS']._serialized_end=1932
-  _globals['_HTTPBODY']._serialized_start=1934
-  _globals['_HTTPBODY']._serialized_end=1981
-  _globals['_HTTPTRAILERS']._serialized_start=1983
-  _globals['_HTTPTRAILERS']._serialized_end=1997
-  _globals['_HEADERSRESPONSE']._serialized_start=1999
-  _globals['_HEADERSRESPONSE']._serialized_end=2068
-  _globals['_BODYRESPONSE']._serialized_start=2070
-  _globals['_BODYRESPONSE']._serialized_end=2136
-  _globals['_TRAILERSRESPONSE']._serialized_start=2138
-  _globals['_TRAILERSRESPONSE']._serialized_end=2156
-  _globals['_COMMONRESPONSE']._serialized_start=2159
-  _globals['_COMMONRESPONSE']._serialized_end=2439
-  _globals['_COMMONRESPONSE_RESPONSESTATUS']._serialized_start=2383
-  _globals['_COMMONRESPONSE_RESPONSESTATUS']._serialized_end=2439
-  _globals['_HEADERVALUEOPTION']._serialized_start=2442
-  _globals['_HEADERVALUEOPTION']._serialized_end=2670
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2589
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2670
-  _globals['_HEADERMUTATION']._serialized_start=2672
-  _globals['_HEADERMUTATION']._serialized_end=2770
-  _globals['_BODYMUTATION']._serialized_start=2773
-  _globals['_BODYMUTATION']._serialized_end=2906
-  _globals['_STREAMEDBODYRESPONSE']._serialized_start=2908
-  _globals['_STREAMEDBODYRESPONSE']._serialized_end=2967
-  _globals['_HTTPSTATUS']._serialized_start=2969
-  _globals['_HTTPSTATUS']._serialized_end=2995
-  _globals['_IMMEDIATERESPONSE']._serialized_start=2998
-  _globals['_IMMEDIATERESPONSE']._serialized_end=3145
+  _globals['_METADATA']._serialized_start=1424
+  _globals['_METADATA']._serialized_end=1587
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=1509
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1587
+  _globals['_HEADERVALUE']._serialized_start=1589
+  _globals['_HEADERVALUE']._serialized_end=1649
+  _globals['_HEADERMAP']._serialized_start=1651
+  _globals['_HEADERMAP']._serialized_end=1710
+  _globals['_HTTPHEADERS']._serialized_start=1712
+  _globals['_HTTPHEADERS']._serialized_end=1794
+  _globals['_HTTPBODY']._serialized_start=1796
+  _globals['_HTTPBODY']._serialized_end=1843
+  _globals['_HTTPTRAILERS']._serialized_start=1845
+  _globals['_HTTPTRAILERS']._serialized_end=1859
+  _globals['_HEADERSRESPONSE']._serialized_start=1861
+  _globals['_HEADERSRESPONSE']._serialized_end=1930
+  _globals['_BODYRESPONSE']._serialized_start=1932
+  _globals['_BODYRESPONSE']._serialized_end=1998
+  _globals['_TRAILERSRESPONSE']._serialized_start=2000
+  _globals['_TRAILERSRESPONSE']._serialized_end=2018
+  _globals['_COMMONRESPONSE']._serialized_start=2021
+  _globals['_COMMONRESPONSE']._serialized_end=2301
+  _globals['_COMMONRESPONSE_RESPONSESTATUS']._serialized_start=2245
+  _globals['_COMMONRESPONSE_RESPONSESTATUS']._serialized_end=2301
+  _globals['_HEADERVALUEOPTION']._serialized_start=2304
+  _globals['_HEADERVALUEOPTION']._serialized_end=2532
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2451
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2532
+  _globals['_HEADERMUTATION']._serialized_start=2534
+  _globals['_HEADERMUTATION']._serialized_end=2632
+  _globals['_BODYMUTATION']._serialized_start=2635
+  _globals['_BODYMUTATION']._serialized_end=2768
+  _globals['_STREAMEDBODYRESPONSE']._serialized_start=2770
+  _globals['_STREAMEDBODYRESPONSE']._serialized_end=2829
+  _globals['_HTTPSTATUS']._serialized_start=2831
+  _globals['_HTTPSTATUS']._serialized_end=2857
+  _globals['_IMMEDIATERESPONSE']._serialized_start=2860
+  _globals['_IMMEDIATERESPONSE']._serialized_end=3007
 # @@protoc_insertion_point(module_scope)

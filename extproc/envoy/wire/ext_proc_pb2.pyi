@@ -80,14 +80,6 @@ class ProtocolConfiguration(_message.Message):
     response_body_mode: BodySendMode
     def __init__(self, request_body_mode: _Optional[_Union[BodySendMode, str]] = ..., response_body_mode: _Optional[_Union[BodySendMode, str]] = ...) -> None: ...
 
-class ProcessingMode(_message.Message):
-    __slots__ = ("request_body_mode", "response_body_mode")
-    REQUEST_BODY_MODE_FIELD_NUMBER: _ClassVar[int]
-    RESPONSE_BODY_MODE_FIELD_NUMBER: _ClassVar[int]
-    request_body_mode: BodySendMode
-    response_body_mode: BodySendMode
-    def __init__(self, request_body_mode: _Optional[_Union[BodySendMode, str]] = ..., response_body_mode: _Optional[_Union[BodySendMode, str]] = ...) -> None: ...
-
 class Metadata(_message.Message):
     __slots__ = ("filter_metadata",)
     class FilterMetadataEntry(_message.Message):

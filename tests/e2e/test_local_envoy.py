@@ -1,0 +1,111 @@
+"""What `up` tells its real Envoy, seen by simulated model servers and a simulated provider."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from extproc.exchange.headers import POOL
+from extproc.local.bootstrap import EXT_PROC
+from extproc.local.children import free_address
+from testkit.https import HttpsFront
+from testkit.pods import Pod, json_reply
+from testkit.product import Envoy, Up, chat, pool
+from testkit.waiting import wait_for
+
+CHAT = "/v1/chat/completions"
+
+
+def absent_sidecar(config):
+    return SimpleNamespace(config=config, grpc_address=free_address(), api_address=free_address())
+
+
+def let_the_client_steer(manager, _clusters):
+    """So that a test can set the pool header, as the sidecar would."""
+    del manager["early_header_mutation_extensions"]
+    manager["http_filters"] = [each for each in manager["http_filters"] if each["name"] != EXT_PROC]
+
+
+class TestProvidersRoute:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def site(run_for_module):
+        hosted = run_for_module(Pod())
+        front = run_for_module(HttpsFront(hosted.address))
+        misnamed = run_for_module(HttpsFront(hosted.address, name="other.example"))
+        providers = [
+            front.provider(),
+            misnamed.provider("misnamed"),
+            front.provider("other-authority", caFile=str(misnamed.ca_file)),
+            front.provider("public-authorities", caFile=None),
+        ]
+        sidecar = absent_sidecar({"providers": providers, "tenantHeader": "x-team"})
+        envoy = run_for_module(Envoy([sidecar], {"default": []}, let_the_client_steer))
+        return SimpleNamespace(hosted=hosted, front=front, http=envoy.http)
+
+    @pytest.fixture(autouse=True)
+    def fresh(self, site):
+        site.hosted.received.clear()
+        site.hosted.script = None
+
+    def send(self, site, provider="hosted", **headers):
+        return site.http.post(CHAT, json=chat(), headers={POOL: f"provider/{provider}", **headers})
+
+    def test_it_gets_its_own_name_and_nothing_of_ours_or_of_the_network(self, site):
+        ours = ("x-extproc-tenant", "x-team", "x-gateway-destination-endpoint", "x-request-id", "cookie")
+        of_a_proxy = ("x-forwarded-for", "x-forwarded-host", "x-real-ip", "forwarded", "x-envoy-retry-on")
+        reply = self.send(
+            site, authorization="Bearer its-key", **dict.fromkeys(ours + of_a_proxy, "10.0.0.1")
+        )
+        assert reply.status_code == 200
+        (received,) = site.hosted.received
+        assert (received.headers["host"], site.front.server_names[-1]) == ("localhost", "localhost")
+        plain = {"host", "accept", "accept-encoding", "content-length", "content-type", "user-agent"}
+        assert received.headers.keys() - plain == {"authorization"}
+
+    @pytest.mark.parametrize("provider", ["misnamed", "other-authority", "public-authorities"])
+    def test_a_certificate_that_does_not_check_out_gets_no_request(self, site, provider):
+        reply = self.send(site, provider)
+        assert (reply.status_code, site.hosted.received) == (503, [])
+        assert "connection failure" in reply.text
+
+    @pytest.mark.parametrize("status", [429, 503])
+    def test_a_request_that_it_has_answered_is_not_sent_again(self, site, status):
+        site.hosted.script = json_reply({}, status)
+        assert (self.send(site).status_code, len(site.hosted.received)) == (status, 1)
+
+
+def test_a_client_cannot_reach_a_provider_while_the_sidecar_is_down(run):
+    own, hosted = run(Pod()), run(Pod())
+    sidecar = absent_sidecar({"providers": [run(HttpsFront(hosted.address)).provider()]})
+    envoy = run(Envoy([sidecar], {"default": [own.address]}))
+    assert envoy.http.post(CHAT, json=chat(), headers={POOL: "provider/hosted"}).status_code == 200
+    assert (len(own.received), hosted.received) == (1, [])
+
+
+@pytest.mark.parametrize(("retry_on", "attempts"), [(None, 3), ([503], 1), ([], 1)])
+def test_envoy_retries_a_429_only_if_it_is_in_retry_on(run, retry_on, attempts):
+    pod = run(Pod())
+    pod.script = json_reply({}, 429)
+    envoy = run(Envoy([absent_sidecar({"routing": {"retryOn": retry_on}})], {"default": [pod.address]}))
+    assert (envoy.http.post(CHAT, json=chat()).status_code, len(pod.received)) == (429, attempts)
+
+
+def test_envoy_closes_an_idle_connection_to_a_pod_itself(run):
+    envoy = run(Envoy([absent_sidecar({})], {"default": [run(Pod()).address]}))
+    assert envoy.http.post(CHAT, json=chat()).status_code == 200
+    counter = "/stats?filter=pool-default.upstream_cx_idle_timeout"
+    wait_for(lambda: envoy.admin(counter).split()[-1] == "1", what="Envoy to close it")
+
+
+def test_an_open_connection_reaches_a_pool_that_a_reload_adds(run):
+    first, added = run(Pod(["first"])), run(Pod(["added"]))
+    pools = [pool(first, name="first")]
+    gateway = run(Up({"pools": pools}))
+    before = gateway.http.post(CHAT, json=chat(model="first"))
+    gateway.reload({"pools": [*pools, pool(added, name="added")]})
+    wait_for(lambda: "added" in gateway.admin.get("/metrics").text and added.probes)
+    after = wait_for(
+        lambda: (reply := gateway.http.post(CHAT, json=chat(model="added"))).is_success and reply
+    )
+    assert after.extensions["network_stream"] is before.extensions["network_stream"]
+    assert (len(first.received), len(added.received)) == (1, 1)
