@@ -22,12 +22,10 @@ from extproc.doctor.objects import (
     title,
 )
 from extproc.exchange.headers import POOL
+from extproc.formats.apis import INFERENCE_PATHS
 
 EXTENSION = "EnvoyExtensionPolicy"
 POLICY_KINDS = (EXTENSION, "BackendTrafficPolicy", "ClientTrafficPolicy", "SecurityPolicy")
-INFERENCE_PATHS = [
-    f"/v1/{api}" for api in ("chat/completions", "completions", "responses", "messages", "embeddings")
-]
 
 _PATH_TYPES = ("PathPrefix", "RegularExpression", "Exact")  # in rising precedence
 

@@ -58,6 +58,13 @@ _PATHS_WITH_AN_ID = (
     ("POST", re.compile(r"/responses/([^/]+)/cancel"), _STORED_RESPONSE),
 )
 
+# Every spelling of the paths that run a model.
+INFERENCE_PATHS = tuple(
+    prefix + path
+    for prefix in ("/v1", "")
+    for (_, path), api in _FIXED_PATHS.items()
+    if api.kind == "inference" and not (prefix and path.startswith("/v2/"))
+)
 # By the name that a `Request` carries.
 DIALECTS = {api.dialect.name: api.dialect for api in _FIXED_PATHS.values()}
 

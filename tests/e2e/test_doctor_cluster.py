@@ -370,6 +370,8 @@ def test_policies_on_the_gateway_count_unless_a_routes_own_replaces_them(site, t
     [
         ({"path": "/v1/chat"}, "/v1/chat/completions,"),
         ({"path": "/v1/embeddings", "kind": "Exact"}, "/v1/embeddings,"),
+        ({"path": "/v2"}, "/v2/rerank,"),
+        ({"path": "/chat"}, "/chat/completions,"),
         ({"path": "/v./resp.*", "kind": "RegularExpression"}, "/v1/responses,"),
         (
             {"path": "/", "headers": [{"name": "x-beta", "value": "1"}]},
