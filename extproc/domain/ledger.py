@@ -1,6 +1,6 @@
 """The usage ledger, as those who read it and those who write it see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import add
 from typing import NamedTuple, Protocol
 
@@ -13,9 +13,20 @@ MAX_REPORT_ROWS = 50_000
 
 
 class Totals(NamedTuple):
+    """The sums that limits are restored from."""
+
     requests: int = 0  # those that were admitted
     tokens: int = 0
     cost: int = 0  # nanos
+
+
+class Item(NamedTuple):
+    """As much of a row's key as a limit for a key or a model can depend on."""
+
+    tenant: str
+    key_name: str
+    requested_model: str
+    model: str
 
 
 class UsageKey(NamedTuple):
@@ -75,8 +86,13 @@ class UsageRow(NamedTuple):
 class Ledger(Protocol):
     """Reads stored usage. Every method raises OSError if the store is unreachable."""
 
-    async def totals_since(self, start: int) -> Mapping[str, Totals]:
-        """Each tenant's stored usage from a Unix time on."""
+    async def totals_since(self, start: int, tenants: Collection[str] | None = None) -> Mapping[str, Totals]:
+        """Each tenant's stored usage from a Unix time on. `tenants` is a few of them, or None for all."""
+
+    async def itemised_totals_since(
+        self, start: int, tenants: Collection[str] | None = None
+    ) -> Mapping[Item, Totals]:
+        """The same usage, by key and model too."""
 
     async def usage(self, query: UsageQuery) -> list[UsageRow]:
         """By bucket, then by group; none for an idle bucket. Raises Refusal past MAX_REPORT_ROWS."""

@@ -1,7 +1,7 @@
 """The ledger's tables."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, delete, func, literal, select
@@ -10,6 +10,7 @@ from extproc.domain.ledger import (
     HOUR,
     MAX_REPORT_ROWS,
     Counts,
+    Item,
     LedgerEntry,
     Totals,
     UsageKey,
@@ -48,10 +49,16 @@ class SqlLedger(Tables):
         return True
 
     @reads
-    def totals_since(self, db: Connection, start: int) -> dict[str, Totals]:
-        sums = (usage.c.requests, usage.c.input_tokens + usage.c.output_tokens, usage.c.cost)
-        query = select(usage.c.tenant, *map(func.sum, sums)).where(usage.c.minute >= start)
-        return {tenant: Totals(*map(int, rest)) for tenant, *rest in db.execute(query.group_by("tenant"))}
+    def totals_since(
+        self, db: Connection, start: int, tenants: Collection[str] | None = None
+    ) -> dict[str, Totals]:
+        return {tenant: totals for (tenant,), totals in _sum_since(db, start, tenants, ("tenant",))}
+
+    @reads
+    def itemised_totals_since(
+        self, db: Connection, start: int, tenants: Collection[str] | None = None
+    ) -> dict[Item, Totals]:
+        return {Item(*names): totals for names, totals in _sum_since(db, start, tenants, Item._fields)}
 
     @reads
     def usage(self, db: Connection, query: UsageQuery) -> list[UsageRow]:
@@ -80,6 +87,18 @@ class SqlLedger(Tables):
             )
             for at, *rest in rows
         ]
+
+
+def _sum_since(
+    db: Connection, start: int, tenants: Collection[str] | None, group_by: Sequence[str]
+) -> Iterator[tuple[Sequence[str], Totals]]:
+    groups = [usage.c[name] for name in group_by]
+    sums = (usage.c.requests, usage.c.input_tokens + usage.c.output_tokens, usage.c.cost)
+    query = select(*groups, *map(func.sum, sums)).where(usage.c.minute >= start).group_by(*groups)
+    if tenants is not None:
+        query = query.where(usage.c.tenant.in_(tenants))
+    for row in db.execute(query):
+        yield row[: len(groups)], Totals(*map(int, row[len(groups) :]))
 
 
 def add_usage(db: Connection, entries: Iterable[LedgerEntry]) -> None:

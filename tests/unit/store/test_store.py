@@ -87,6 +87,18 @@ async def test_repeated_ledger_write_counts_once(database):
     assert await ledger.totals_since(61) == {}
 
 
+async def test_totals_can_be_itemised_and_confined_to_some_tenants(database):
+    key, counts = ENTRY
+    rows = [key, key._replace(minute=120), key._replace(key_name="ci", model="big"), key._replace(tenant="u")]
+    ledger = SqlLedger(database)
+    await ledger.add("w", 1, [(row, counts) for row in rows])
+    assert await ledger.totals_since(0, ["u"]) == {"u": Totals(1, 7, 3)}
+    assert await ledger.itemised_totals_since(0, ["t"]) == {
+        ("t", key.key_name, key.requested_model, key.model): Totals(2, 14, 6),
+        ("t", "ci", key.requested_model, "big"): Totals(1, 7, 3),
+    }
+
+
 async def test_line_that_two_replicas_ran_keeps_one_result_and_one_usage(database):
     batches = SqlBatches(database, keeps_ledger=True)
     await running_batch(batches)
