@@ -1,14 +1,19 @@
 """The router and its queue on a clock that the test moves, with no I/O."""
 
 import random
+from collections import Counter
 
 import yaml
 
 from extproc.config import LiveConfig, parse_config
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.endpoint import EngineLoad, Member
+from extproc.fleet.probes import Prober
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
+from extproc.routing.replication.interface import NO_REPLICATION
+from extproc.routing.replication.outbox import Outbox
+from extproc.routing.replication.replicator import Replicator
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 
@@ -20,7 +25,7 @@ def text(name, size):
     return (f"{name} ".encode() * size)[:size]
 
 
-def demand(*parts, **fields):
+def routing_request(*parts, **fields):
     tokens = sum(map(len, parts)) // 4
     defaults = {"model": "m", "stream": True, "prompt_tokens": tokens, "body_bytes": 4 * tokens}
     return RoutingRequest(prompt=[memoryview(part) for part in parts], **defaults | fields)
@@ -29,6 +34,10 @@ def demand(*parts, **fields):
 def outcome(result="ok", output=0, **fields):
     status = {"client_error": 400, "server_error": 500}.get(result, 200)
     return Outcome(request=REQUEST, result=result, status=status, model="m", usage=Usage(0, output), **fields)
+
+
+def where(leases):
+    return Counter(lease.pick.endpoint for lease in leases)
 
 
 class Clock:
@@ -42,12 +51,12 @@ class Clock:
 class Rig:
     """Its pods are named a, b, c and so on."""
 
-    def __init__(self, names="abc", clock=None, **config):
+    def __init__(self, names="abc", clock=None, replication=NO_REPLICATION, **config):
         random.seed(0)
         self.clock = clock or Clock()
         self.config = LiveConfig(parse_config(yaml.safe_dump(config).encode()))
         self.fleet = Fleet()
-        self.router = Router(self.config, self.fleet, self.clock)
+        self.router = Router(self.config, self.fleet, self.clock, replication)
         self.admission = Admission(self.config, self.router)
         self.set_pods(names)
 
@@ -61,7 +70,7 @@ class Rig:
         return [self.fleet.at(name) for name in names] if names else self.fleet.endpoints
 
     def place(self, *parts, on=None, **fields):
-        return self.router.place(demand(*parts, **fields), self.pods(on))
+        return self.router.place(routing_request(*parts, **fields), self.pods(on))
 
     def serve(self, *parts, on=None, **fields):
         """Places a request and lets it succeed. Gives the pick."""
@@ -70,7 +79,7 @@ class Rig:
         return lease.pick
 
     def submit(self, *parts, on=None, **fields):
-        return self.admission.submit(demand(*parts, **fields), lambda: self.pods(on))
+        return self.admission.submit(routing_request(*parts, **fields), lambda: self.pods(on))
 
     def report(self, name, **load):
         endpoint = self.fleet.at(name)
@@ -82,5 +91,17 @@ class Rig:
 
     def wait(self, seconds):
         self.clock.now += seconds
-        self.router.books.review()
+        self.router.tick()
         self.admission.tick()
+
+
+class Replica(Rig):
+    """A rig that is one of several. It is its own Membership, and `peers` is for the test to set."""
+
+    def __init__(self, name, names, clock, **config):
+        self.replica = name
+        self.peers = []
+        self.outbox = Outbox(self, lambda urgent: None, clock)
+        super().__init__(names, clock, self.outbox, **config)
+        self.prober = Prober(self.config, self.fleet, None, self.router, self.outbox)
+        self.replicator = Replicator(self, self.outbox, self.fleet, self.router, self.prober)

@@ -12,16 +12,15 @@ from functools import partial
 
 import psutil
 
-from extproc.app.sharing import BATCH_SECONDS
+from extproc.app.replication import BATCH_SECONDS
 from extproc.cluster.connection import Cluster
-from extproc.fleet.probes import Prober
+from extproc.domain.membership import HEARTBEAT_SECONDS
 from extproc.formats.request import read_request
-from extproc.routing.news import TOPIC
-from extproc.routing.sharing import HEARTBEAT_SECONDS, Sharing
+from extproc.routing.replication.events import TOPIC
 from testkit.pods import Pod, Script, in_background
 from testkit.product import Sidecar, Up, chat, pool
 from testkit.programs import ROOT
-from testkit.routing import Rig, outcome
+from testkit.routing import Replica, Rig, outcome
 from testkit.services import Valkey
 from testkit.simulation.workloads import Call
 
@@ -133,14 +132,15 @@ def _replica_costs(tokens: int, chunks: int) -> tuple[float, float]:
 
 def _act_as_peer(url: str, count: int, tokens: int, stream: bool) -> None:
     """Sends the production code's messages for `count` requests, batched as a replica batches them."""
-    rig, cluster = Rig("abcdefgh", time.monotonic), Cluster(url)
-    sharing = Sharing("peer", rig.fleet, rig.router, Prober(rig.config, rig.fleet, None, bool, print))
+    rig = Replica("peer", "abcdefgh", time.monotonic)
+    replicator = rig.replicator
+    cluster = Cluster(url)
     open_leases = deque(rig.place() for _ in range(20))
     steps = deque(
         step for number in range(count) for step in ((number, "place"), (0, "start"), (0, "finish"))
     )
     began = sent_at = time.monotonic()
-    while steps or sharing.has_backlog:
+    while steps or replicator.has_backlog:
         while steps and 3 * count - len(steps) <= 3 * count * (time.monotonic() - began) / MEASURE_SECONDS:
             number, step = steps.popleft()
             if step == "place":
@@ -149,8 +149,8 @@ def _act_as_peer(url: str, count: int, tokens: int, stream: bool) -> None:
                 open_leases.popleft().release(outcome(output=300, duration=3))
             elif stream:
                 open_leases[-1].first_token()
-        while sharing.has_backlog or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
-            in_background(cluster.client.publish(cluster.channel(TOPIC), sharing.next_message()))
+        while replicator.has_backlog or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
+            in_background(cluster.client.publish(cluster.channel(TOPIC), replicator.next_message()))
             sent_at = time.monotonic()
         time.sleep(BATCH_SECONDS)
     in_background(cluster.close())

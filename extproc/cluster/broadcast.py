@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from extproc.cluster.connection import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS, UNAVAILABLE, Cluster
+from extproc.cluster.connection import UNAVAILABLE, Cluster
+from extproc.domain.membership import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS
 
 
 class ValkeyBroadcast:

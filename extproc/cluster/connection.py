@@ -12,10 +12,9 @@ from valkey.asyncio import Valkey
 from valkey.exceptions import ValkeyError
 
 from extproc.config import ConfigError
+from extproc.domain.membership import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS
 
 PREFIX = "extproc:"
-HEARTBEAT_SECONDS = 0.5
-DEAD_AFTER_SECONDS = 3
 TIMEOUT_SECONDS = 1
 # What any call to Valkey may raise when it is down.
 UNAVAILABLE = (ValkeyError, OSError, TimeoutError)
@@ -59,6 +58,11 @@ class Cluster:
         self._subscribers: list[Callable[[], None]] = []
         self._heartbeat = self.client.register_script(_HEARTBEAT)
         self._has_tried = False
+
+    @property
+    def peers(self) -> list[str]:
+        """The other live replicas. There are none while Valkey is down."""
+        return [name for name in self.replicas if name != self.replica] if self.is_up else []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
         """Calls `on_change` when Valkey goes down or comes up, and when replicas come or go."""

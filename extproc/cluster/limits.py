@@ -13,8 +13,9 @@ from itertools import count, islice
 import msgspec
 import structlog
 
-from extproc.cluster.connection import DEAD_AFTER_SECONDS, PREFIX, UNAVAILABLE, Cluster
+from extproc.cluster.connection import PREFIX, UNAVAILABLE, Cluster
 from extproc.domain.limits import Claim, Decide, Level, Meter
+from extproc.domain.membership import DEAD_AFTER_SECONDS
 
 CALL_SECONDS = 0.5
 # After a failed call, requests are decided locally for this long, so that they do not each wait in vain.

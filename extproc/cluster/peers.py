@@ -8,7 +8,8 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from extproc.cluster.connection import HEARTBEAT_SECONDS, PREFIX, UNAVAILABLE, Cluster
+from extproc.cluster.connection import PREFIX, UNAVAILABLE, Cluster
+from extproc.domain.membership import HEARTBEAT_SECONDS
 
 ANSWER_SECONDS = 3
 

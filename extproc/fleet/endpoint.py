@@ -33,7 +33,10 @@ class EngineLoad(Struct, frozen=True, kw_only=True):
 
 @dataclass(eq=False, slots=True)
 class Endpoint:
-    """Compared by identity. It outlives its place in the fleet for as long as a request holds it."""
+    """One port of one model server, as a member of one pool.
+
+    It is compared by identity, and outlives its place in the fleet for as long as a request holds it.
+    """
 
     key: str  # the same on every replica: pool, UID and address
     pool: str
@@ -44,8 +47,21 @@ class Endpoint:
     models: dict[str, ModelCard] = field(default_factory=dict)  # from /v1/models; adapters have a `parent`
     load: EngineLoad | None = None
     probed: bool = False  # the first probe has ended, well or badly
+    server: str = field(init=False)  # see server_of
+
+    def __post_init__(self) -> None:
+        self.server = server_of(self.key)
+
+    @property
+    def takes_requests(self) -> bool:
+        return not self.cordoned
 
     def fresh_load(self, now: float) -> EngineLoad | None:
-        """None means unknown, which is neither idle nor full."""
+        """The last reading, unless it is stale. None means unknown, which is neither idle nor full."""
         load = self.load
         return load if load and now - load.read_at < STALE_SECONDS else None
+
+
+def server_of(endpoint_key: str) -> str:
+    """An endpoint's key without its pool. A pod in two pools is two endpoints, but one server."""
+    return endpoint_key.partition("/")[2]

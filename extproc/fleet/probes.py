@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -52,21 +52,40 @@ class _Schedule:
     task: asyncio.Task[None] | None = None
 
 
+class LoadListener(Protocol):
+    """The router, as the probes see it."""
+
+    def is_busy(self, endpoint: Endpoint) -> bool: ...
+
+    def observe(self, endpoint: Endpoint) -> None: ...
+
+
+class ProbeSharing(Protocol):
+    """The part of routing's Replication by which replicas divide the probing."""
+
+    def is_ours_to_probe(self, endpoint: Endpoint) -> bool: ...
+
+    def load_read(self, endpoint: Endpoint) -> None: ...
+
+    def models_read(self, endpoint: Endpoint, models: dict[str, ModelCard] | None) -> None: ...
+
+
 class Prober:
+    """Keeps each endpoint's models and load current, from its own probes and other replicas'."""
+
     def __init__(
         self,
         config: LiveConfig,
         fleet: Fleet,
         http: aiohttp.ClientSession,
-        is_busy: Callable[[Endpoint], bool],
-        on_load: Callable[[Endpoint], None],
+        listener: LoadListener,
+        sharing: ProbeSharing,
     ) -> None:
-        self._config, self._fleet, self._http = config, fleet, http
-        self._is_busy, self._on_load = is_busy, on_load
-        # Replicas replace these three to share out the work.
-        self.is_ours: Callable[[Endpoint], bool] = lambda _: True
-        self.share_load: Callable[[Endpoint], None] = lambda _: None
-        self.share_models: Callable[[Endpoint, dict[str, ModelCard] | None], None] = lambda *_: None
+        self._config = config
+        self._fleet = fleet
+        self._http = http
+        self._listener = listener
+        self._sharing = sharing
         self._schedules: dict[Endpoint, tuple[_Schedule, _Schedule]] = {}  # models, then load
         fleet.subscribe(self._on_fleet_change)
         self._on_fleet_change()
@@ -81,10 +100,11 @@ class Prober:
                 await asyncio.sleep(TICK_SECONDS)
 
     def set_models(self, endpoint: Endpoint, models: dict[str, ModelCard] | None) -> None:
-        """None is a failed probe, after which the last list stands: slow is not dead."""
+        """Takes an endpoint's models. None is a failed probe, after which the last list stands."""
         models = endpoint.models if models is None else models
         changed = not endpoint.probed or models.keys() != endpoint.models.keys()
-        endpoint.models, endpoint.probed = models, True
+        endpoint.models = models
+        endpoint.probed = True
         for card in models.values():
             endpoint.engine = endpoint.engine or _ENGINES_BY_OWNER.get(str(card.get("owned_by")), "")
         if endpoint in self._schedules:
@@ -93,10 +113,11 @@ class Prober:
             self._fleet.changed()
 
     def set_load(self, endpoint: Endpoint, engine: str, load: EngineLoad | None) -> None:
-        endpoint.engine, endpoint.load = engine or endpoint.engine, load
+        endpoint.engine = engine or endpoint.engine
+        endpoint.load = load
         if endpoint in self._schedules:
             self._schedules[endpoint][1].last = time.monotonic()
-        self._on_load(endpoint)
+        self._listener.observe(endpoint)
 
     def _on_fleet_change(self) -> None:
         before = self._schedules
@@ -111,7 +132,7 @@ class Prober:
 
     def _due(self, now: float) -> list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]]:
         # An endpoint that gave no reading is asked at the idle rate, whatever it is doing.
-        busy = {endpoint for endpoint in self._schedules if endpoint.load and self._is_busy(endpoint)}
+        busy = {each for each in self._schedules if each.load and self._listener.is_busy(each)}
         queueing = {endpoint for endpoint in busy if endpoint.load and endpoint.load.waiting}
         intervals = dict.fromkeys(busy, _interval(len(busy) / BUSY_PROBES_PER_SECOND))
         intervals |= dict.fromkeys(queueing, _interval(len(queueing) / QUEUEING_PROBES_PER_SECOND))
@@ -127,7 +148,7 @@ class Prober:
     def _is_due(self, endpoint: Endpoint, schedule: _Schedule, cutoff: float) -> bool:
         if schedule.last > cutoff or (schedule.task and not schedule.task.done()):
             return False
-        return schedule.last < cutoff - STAND_IN_SECONDS or self.is_ours(endpoint)
+        return schedule.last < cutoff - STAND_IN_SECONDS or self._sharing.is_ours_to_probe(endpoint)
 
     async def _probe_models(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         try:
@@ -141,7 +162,7 @@ class Prober:
             schedule.failures = 0
             models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
         self.set_models(endpoint, models)
-        self.share_models(endpoint, models)
+        self._sharing.models_read(endpoint, models)
 
     async def _probe_load(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         began = time.monotonic()
@@ -161,7 +182,7 @@ class Prober:
         else:
             schedule.failures = 0
             self.set_load(endpoint, *reading)
-        self.share_load(endpoint)
+        self._sharing.load_read(endpoint)
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
         key = self._config.current.api_key_for(endpoint.pool)

@@ -6,6 +6,8 @@ from extproc.fleet.endpoint import Endpoint, Member
 
 
 class Fleet:
+    """Every pool's endpoints by their keys, with notice of changes."""
+
     def __init__(self) -> None:
         self.pools: dict[str, dict[str, Endpoint]] = {}
         self.endpoints: list[Endpoint] = []
@@ -18,6 +20,10 @@ class Fleet:
 
     def at(self, address: str) -> Endpoint | None:
         return self._by_address.get(address)
+
+    def find(self, key: str) -> Endpoint | None:
+        pool = key.partition("/")[0]
+        return self.pools.get(pool, {}).get(key)
 
     def set_members(self, pool: str, members: Iterable[Member]) -> None:
         """Replaces a pool's whole set. An endpoint that stays keeps its object, and so its state."""

@@ -1,88 +1,87 @@
-"""This replica's open requests, each counted from its pick until it settles."""
-
-import itertools
-from collections import Counter
-from collections.abc import Callable
-
-from msgspec.structs import replace
+"""The handle by which one of this replica's requests tells routing how it is going."""
 
 from extproc.domain.values import Outcome, Pick
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.endpoint_state import OpenRequest
 from extproc.routing.load import LoadTracker
-from extproc.routing.news import Finished, Placed, Started, Verdict
+from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.replication.interface import Replication
+from extproc.routing.request import RoutingRequest
 
-MIN_TOKENS_FOR_PACE = 16
+MIN_TOKENS_FOR_SPEED = 16
 # Server errors that the gateway itself raises.
 _NOT_THE_ENDPOINTS_FAULT = ("deadline_exceeded", "wrong_endpoint", "internal_error", "unusable_body_mode")
 
 
-class Leases:
-    def __init__(self, books: LoadTracker) -> None:
-        self.books = books
-        self.ids = itertools.count()
-        self.claims: dict[int, OpenRequest] = {}
-        self.counts: Counter[Endpoint] = Counter()
-        self.share: Callable[[Placed | Started | Finished], None] = lambda _: None
-        self.on_room: Callable[[], None] = lambda: None
-
-
 class Lease:
-    """One request's claim on an endpoint. `placed` is None for one that takes no engine slot."""
+    """One request's hold on one endpoint, from the pick until it ends.
 
-    def __init__(self, leases: Leases, endpoint: Endpoint, pick: Pick, placed: Placed | None) -> None:
+    A request that needs two endpoints takes a lease on each, and each ends by itself.
+    """
+
+    def __init__(
+        self,
+        load: LoadTracker,
+        replication: Replication,
+        request: RoutingRequest,
+        endpoint: Endpoint,
+        pick: Pick,
+    ) -> None:
         self.pick = pick
-        self._leases = leases
-        self._claim: OpenRequest | None = None
-        self._enter(endpoint, placed)
+        self._load = load
+        self._replication = replication
+        self._request = request
+        self._opened: OpenRequest | None = None  # stays None for a request that takes no engine slot
+        self._has_ended = False
+        self._enter(endpoint)
 
     def served_by(self, endpoint: Endpoint) -> None:
-        """Envoy's retries took the request to another endpoint, so the pick refused it or was unreachable."""
-        claim = self._claim
-        self._leave("failed")
-        moved = replace(claim.placed, id=next(self._leases.ids), endpoint_key=endpoint.key) if claim else None
-        self._enter(endpoint, moved)
-        self._leases.on_room()
+        """Moves the lease to the endpoint that answered, after Envoy found that the pick would not."""
+        self._leave(Ending.FAILED)
+        self._enter(endpoint)
+        self._load.announce_capacity()
 
     def first_token(self) -> None:
-        if claim := self._claim:
-            self._leases.books.start(claim)
-            self._leases.share(Started(claim.placed.id))
-            self._leases.on_room()
+        if self._opened:
+            self._load.first_token(self._opened)
+            self._replication.request_started(self._opened)
+            self._load.announce_capacity()
 
     def release(self, outcome: Outcome) -> None:
-        """Called exactly once."""
-        answered_here = outcome.endpoint in ("", self.endpoint.address)
-        if answered_here:
-            self._leave(_verdict(outcome), _seconds_per_token(outcome))
+        """Ends the lease by how the request settled."""
+        if outcome.endpoint in ("", self.endpoint.address):
+            self.end(_ending_of(outcome), _seconds_per_token(outcome))
         else:
-            self._leave("refused")
-        self._leases.on_room()
+            self.end(Ending.REFUSED)
 
-    def _enter(self, endpoint: Endpoint, placed: Placed | None) -> None:
-        leases = self._leases
+    def end(self, ending: Ending, seconds_per_token: float = 0) -> None:
+        """Frees the endpoint. Only the first call counts."""
+        if not self._has_ended:
+            self._has_ended = True
+            self._leave(ending, seconds_per_token)
+            self._load.announce_capacity()
+
+    def _enter(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        leases.counts[endpoint] += 1
-        if placed:
-            self._claim = leases.claims[placed.id] = leases.books.open(placed)
-            leases.share(placed)
+        self._load.add_lease(endpoint)
+        if self._request.generates:
+            self._opened = self._load.open(self._request, endpoint.server)
+            self._replication.request_opened(self._opened, endpoint)
 
-    def _leave(self, verdict: Verdict, seconds_per_token: float = 0) -> None:
-        leases, claim, self._claim = self._leases, self._claim, None
-        if (count := leases.counts.pop(self.endpoint)) > 1:
-            leases.counts[self.endpoint] = count - 1
-        if claim:
-            finished = Finished(claim.placed.id, verdict, seconds_per_token)
-            leases.books.close(leases.claims.pop(finished.id), finished)
-            leases.share(finished)
+    def _leave(self, ending: Ending, seconds_per_token: float = 0) -> None:
+        opened = self._opened
+        self._opened = None
+        self._load.remove_lease(self.endpoint)
+        if opened:
+            self._load.close(opened, ending, seconds_per_token)
+            self._replication.request_closed(opened, ending, seconds_per_token)
 
 
-def _verdict(outcome: Outcome) -> Verdict:
+def _ending_of(outcome: Outcome) -> Ending:
     if outcome.result == "ok":
-        return "succeeded"
+        return Ending.SUCCEEDED
     if outcome.result == "server_error":
-        return "unknown" if outcome.error_code in _NOT_THE_ENDPOINTS_FAULT else "failed"
-    return "unknown" if outcome.result == "aborted" else "refused"
+        return Ending.UNKNOWN if outcome.error_code in _NOT_THE_ENDPOINTS_FAULT else Ending.FAILED
+    return Ending.UNKNOWN if outcome.result == "aborted" else Ending.REFUSED
 
 
 def _seconds_per_token(outcome: Outcome) -> float:
@@ -90,6 +89,6 @@ def _seconds_per_token(outcome: Outcome) -> float:
     if outcome.result != "ok" or outcome.usage is None:
         return 0
     steps = outcome.usage.output / max(1, len(outcome.finish_reasons))
-    if steps < MIN_TOKENS_FOR_PACE:
+    if steps < MIN_TOKENS_FOR_SPEED:
         return 0
     return (outcome.duration - (outcome.first_token or outcome.queued)) / steps

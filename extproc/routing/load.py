@@ -1,134 +1,130 @@
-"""Every endpoint's account. Our own requests and other replicas' are entered here in just the same way."""
+"""The one owner of routing's load state."""
 
-import statistics
-from collections import Counter, defaultdict
+import itertools
+from collections import Counter
 from collections.abc import Callable
-from itertools import takewhile
 
-import structlog
-
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
-from extproc.routing.endpoint_state import EndpointState, OpenRequest
-from extproc.routing.news import Finished, Placed
-from extproc.routing.prefix import Prefix, PrefixCache
+from extproc.routing.endpoint_state import EndpointState
+from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.outliers import OutlierDetector
+from extproc.routing.prefix_index import PrefixIndex
+from extproc.routing.request import RoutingRequest
 
-MAX_INDEX_BLOCKS = 500_000
-MAX_ENDPOINT_BLOCKS = 32_768
-# An account outlives its endpoint for this long: a pod may turn ready again, or be known to a peer first.
+# A server's state outlives it for this long: a pod may turn ready again, or be known to a peer first.
 KEEP_ABSENT_SECONDS = 60
 
-log = structlog.get_logger()
 
+class _States(dict[str, EndpointState]):
+    """By server, made on first use."""
 
-class _Accounts(dict[str, EndpointState]):
-    """By endpoint key, opened on first use."""
+    def __init__(self, outliers: OutlierDetector) -> None:
+        self._outliers = outliers
 
-    def __missing__(self, key: str) -> EndpointState:
-        return self.setdefault(key, EndpointState(key))
+    def __missing__(self, server: str) -> EndpointState:
+        return self.setdefault(server, EndpointState(self._outliers.health[server]))
 
 
 class LoadTracker:
-    def __init__(self, fleet: Fleet, clock: Callable[[], float]) -> None:
-        self.accounts = _Accounts()
-        self.sharers: Counter[int] = Counter()  # open requests, by block
-        self._fleet, self._clock = fleet, clock
-        self._failing: set[EndpointState] = set()
-        self._serving: set[str] = set()
+    """Counts each request against its server, and passes on what the index and the detector need of it.
+
+    This replica's requests and other replicas' enter by the same three calls: open, first_token and close.
+    """
+
+    def __init__(
+        self, fleet: Fleet, index: PrefixIndex, outliers: OutlierDetector, clock: Callable[[], float]
+    ) -> None:
+        self.states = _States(outliers)
+        # This replica's leases, those that take no engine slot included.
+        self.local_leases: Counter[Endpoint] = Counter()
+        self._fleet = fleet
+        self._index = index
+        self._outliers = outliers
+        self._clock = clock
+        self._turns = itertools.count(1)
+        self._in_service: set[str] = set()
         self._absent_since: dict[str, float] = {}
-        self._turns = 0
+        self._capacity_subscribers: list[Callable[[], None]] = []
         fleet.subscribe(self._on_fleet_change)
         self._on_fleet_change()
 
-    def sharers_of(self, prefix: Prefix) -> list[int]:
-        """For each leading block that any open request has, how many do."""
-        return list(takewhile(bool, map(self.sharers.get, prefix.blocks)))  # type: ignore[arg-type]
+    def open(self, request: RoutingRequest, server: str) -> OpenRequest:
+        prefix = request.prefix()
+        matched = self._index.open(prefix, server)
+        uncached = request.prompt_tokens - prefix.tokens_in(matched)
+        opened = OpenRequest(request, server, self._clock(), matched, uncached)
+        self.states[server].open(opened, next(self._turns))
+        return opened
 
-    def open(self, placed: Placed) -> OpenRequest:
-        account = self.accounts[placed.endpoint_key]
-        account.turn = self._turns = self._turns + 1
-        if placed.prefix.blocks:
-            self.sharers.update(placed.prefix.blocks)
-        return account.open(placed, self._clock())
+    def first_token(self, opened: OpenRequest) -> None:
+        self.states[opened.server].first_token(opened, self._clock())
+        self._index.trim(opened.server)
 
-    def start(self, claim: OpenRequest) -> None:
-        claim.account.start(claim, self._clock())
-        self.trim(claim.account)
-
-    def close(self, claim: OpenRequest, finished: Finished) -> None:
-        account, now, sharers = claim.account, self._clock(), self.sharers
-        account.close(claim, now)
-        blocks = claim.placed.prefix.blocks
-        for block in blocks:
-            if (count := sharers.pop(block)) > 1:
-                sharers[block] = count - 1
-        if finished.verdict in ("failed", "refused") and not claim.has_started:
-            account.cache.remove(blocks[claim.matched_blocks :])
-        self.trim(account)
-        if finished.seconds_per_token > 0:
-            account.health.note_pace(finished.seconds_per_token, now)
-        if finished.verdict in ("succeeded", "failed"):
-            self._judge(claim, finished.verdict == "failed", now)
-
-    def trim(self, account: EndpointState) -> None:
-        """Not at placement: a huge prompt that the engine refuses evicts nothing there, nor must it here."""
-        account.cache.trim(
-            account.cache_tokens, min(MAX_ENDPOINT_BLOCKS, MAX_INDEX_BLOCKS // len(self.accounts))
-        )
-
-    def review(self) -> None:
-        """Call about once a second."""
+    def close(self, opened: OpenRequest, ending: Ending, seconds_per_token: float = 0) -> None:
         now = self._clock()
-        alike = defaultdict(list)
+        prefix = opened.request.prefix()
+        self.states[opened.server].close(opened, now)
+        self._index.close(prefix)
+        if ending in (Ending.FAILED, Ending.REFUSED) and not opened.has_started:
+            self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
+        self._index.trim(opened.server)
+        self._outliers.record_end(opened, ending, seconds_per_token, now)
+
+    def add_lease(self, endpoint: Endpoint) -> None:
+        self.local_leases[endpoint] += 1
+
+    def remove_lease(self, endpoint: Endpoint) -> None:
+        count = self.local_leases.pop(endpoint)
+        if count > 1:
+            self.local_leases[endpoint] = count - 1
+
+    def observe(self, endpoint: Endpoint) -> None:
+        """Takes an endpoint's latest probe."""
+        load = endpoint.load
+        self.states[endpoint.server].observe(load)
+        if load and load.cache_tokens:
+            self._index.caches[endpoint.server].max_tokens = load.cache_tokens
+
+    def restore_cache(self, server: str, blocks: dict[int, int], max_tokens: int) -> None:
+        """Takes blocks from another replica's snapshot, as older than all that we know."""
+        cache = self._index.caches[server]
+        cache.add_as_oldest(blocks)
+        cache.max_tokens = max_tokens
+        self._index.trim(server)
+
+    def on_capacity_freed(self, callback: Callable[[], None]) -> None:
+        self._capacity_subscribers.append(callback)
+
+    def announce_capacity(self) -> None:
+        """Tells the subscribers that a server may have gained room. Call it once the state is whole again."""
+        for callback in self._capacity_subscribers:
+            callback()
+
+    def tick(self) -> None:
+        """Lets stale readings lapse, and forgets the servers that have long gone."""
+        now = self._clock()
         for endpoint in self._fleet.endpoints:
-            account = self.accounts[endpoint.key]
-            alike[endpoint.pool, next(iter(endpoint.models), "")].append(account.health)
             if not endpoint.fresh_load(now):
-                account.observe(None)
-        for group in alike.values():
-            paces = [pace for health in group if (pace := health.pace(now))]
-            typical = statistics.median_low(paces) if paces else None
-            for health in group:
-                health.compare_pace(typical, now)
-
-        absent = self.accounts.keys() - {endpoint.key for endpoint in self._fleet.endpoints}
-        self._absent_since = {key: self._absent_since.get(key, now) for key in absent}
-        for key, since in self._absent_since.items():
-            if now - since > KEEP_ABSENT_SECONDS and not self.accounts[key].requests:
-                self._failing.discard(self.accounts.pop(key))
-
-    def _judge(self, claim: OpenRequest, failed: bool, now: float) -> None:
-        account, placed = claim.account, claim.placed
-        for other in self._failing:
-            streak = other.health.streak
-            if other is account or streak is None:
-                continue
-            if placed.model in streak.models and claim.placed_at >= streak.began_at:
-                streak.others_failed += failed
-                streak.others_succeeded += not failed
-        if not failed:
-            self._failing.discard(account)
-            account.health.succeed(now)
-            return
-        self._failing.add(account)
-        if account.health.fail(placed.tenant, placed.model, claim.placed_at, now):
-            self._eject(account, now)
-
-    def _eject(self, account: EndpointState, now: float) -> None:
-        pool = next((pool for pool in self._fleet.pools.values() if account.key in pool), {})
-        if any(key != account.key and self.accounts[key].health.ejected_until <= now for key in pool):
-            account.cache = PrefixCache()  # it will most likely come back from a restart
-            seconds = account.health.eject(now)
-            log.warning("ejected a failing endpoint", endpoint=pool[account.key].address, seconds=seconds)
+                self.states[endpoint.server].observe(None)
+        known = self.states.keys() | self._index.caches.keys()
+        absent = known - {endpoint.server for endpoint in self._fleet.endpoints}
+        self._absent_since = {server: self._absent_since.get(server, now) for server in absent}
+        for server, since in self._absent_since.items():
+            if now - since > KEEP_ABSENT_SECONDS and not self.states[server].requests:
+                del self.states[server]
+                self._index.forget(server)
+                self._outliers.forget(server)
 
     def _on_fleet_change(self) -> None:
-        """An endpoint ramps up when it begins to serve in a pool that is already at work."""
-        serving = set()
+        """Ramps up each server that begins to serve in a pool that is already at work."""
+        in_service = set()
         for pool in self._fleet.pools.values():
-            at_work = any(self.accounts[key].requests for key in pool if key in self._serving)
-            for key, endpoint in pool.items():
-                account = self.accounts[key]
-                if endpoint.probed and not endpoint.cordoned:
-                    serving.add(key)
-                    if at_work and key not in self._serving:
-                        account.health.start_ramp(self._clock())
-        self._serving = serving
+            states = {endpoint.server: self.states[endpoint.server] for endpoint in pool.values()}
+            is_at_work = any(states[server].requests for server in states.keys() & self._in_service)
+            serving = {each.server for each in pool.values() if each.probed and each.takes_requests}
+            if is_at_work:
+                for server in serving - self._in_service:
+                    self._outliers.start_ramp(server, self._clock())
+            in_service |= serving
+        self._in_service = in_service

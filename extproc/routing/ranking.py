@@ -1,35 +1,48 @@
-"""Puts a request's candidates in order, weighing no more of them than the caller reads."""
+"""Puts a request's candidates in order, scoring no more of them than the caller reads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from enum import IntEnum
 from heapq import heappop, heappush
 from random import random
 from typing import NamedTuple
 
-# A better rank beats any cost. An engine's own queue closes it only to batch lines: a live request may do
-# best to wait where its prefix is.
-OPEN, PAST_ITS_RAMP, RESTING, CLOSED, EJECTED = range(5)
+from extproc.routing.policies import Policy, Terms
 
 _TIE_BREAK = 0.001
 
-Terms = tuple[float, ...]
+
+class Rank(IntEnum):
+    """How fit an endpoint is for a request. A better rank beats any cost."""
+
+    OPEN = 0
+    OVER_RAMP_SHARE = 1
+    BACKING_OFF = 2
+    # An engine's own queue makes it full only to batch lines: a live request may do best to wait where its
+    # prefix is.
+    FULL = 3
+    EJECTED = 4
 
 
-class Weighed(NamedTuple):
-    rank: int
+class Scored(NamedTuple):
+    """One candidate's place in the order."""
+
+    rank: Rank
     order: float  # the cost, and a little chance
     at: int  # among the candidates
     terms: Terms
 
 
-def best_first(
-    floors: Sequence[float], rank_of: Callable[[int], int], terms_of: Callable[[int], Terms]
-) -> Iterator[Weighed]:
-    """No candidate costs less than its floor, so one that is cheaper than every floor left can go next."""
-    shaken = [floor + random() * _TIE_BREAK for floor in floors]
-    weighed: list[Weighed] = []
-    for at in sorted(range(len(floors)), key=shaken.__getitem__):
-        while weighed and weighed[0].rank == OPEN and weighed[0].order <= shaken[at]:
-            yield heappop(weighed)
-        terms = terms_of(at)
-        heappush(weighed, Weighed(rank_of(at), sum(terms) - floors[at] + shaken[at], at, terms))
-    yield from sorted(weighed)
+def best_first(policy: Policy, rank_of: Callable[[int], Rank]) -> Iterator[Scored]:
+    """Yields the candidates by rank, then by cost, with ties broken at random.
+
+    None costs less than its lower bound, so one that is cheaper than every bound left can go next.
+    """
+    bounds = policy.lower_bounds()
+    jittered = [bound + random() * _TIE_BREAK for bound in bounds]
+    scored: list[Scored] = []
+    for at in sorted(range(len(bounds)), key=jittered.__getitem__):
+        while scored and scored[0].order <= jittered[at] and scored[0].rank is Rank.OPEN:
+            yield heappop(scored)
+        terms = policy.terms(at)
+        heappush(scored, Scored(rank_of(at), sum(terms) - bounds[at] + jittered[at], at, terms))
+    yield from sorted(scored)

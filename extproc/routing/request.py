@@ -9,6 +9,8 @@ from extproc.routing.prefix import Prefix, hash_prompt
 
 @dataclass(slots=True, kw_only=True)
 class RoutingRequest:
+    """A request for one served model. It must not change once placed: load is released by its fields."""
+
     model: str = ""  # the served name
     is_adapter: bool = False
     # The prompt's raw JSON values in the order an engine lays them out: tools, system prompt, then the rest.
@@ -24,11 +26,12 @@ class RoutingRequest:
     priority: int = 0
     batch: bool = False
     pinned_to: Endpoint | None = None  # holds the stored response that this request names
-    _prefix: Prefix | None = None
+    hashed_prompt: Prefix | None = None  # given only for another replica's request; read it with `prefix`
 
     def prefix(self) -> Prefix:
         """Hashes the prompt on first use, and lets go of its bytes."""
-        if self._prefix is None:
-            self._prefix = hash_prompt(self.prompt, self.prompt_tokens, self.model, self.cache_salt)
+        if self.hashed_prompt is None:
+            self.hashed_prompt = hash_prompt(self.prompt, self.prompt_tokens, self.model, self.cache_salt)
             self.prompt = ()
-        return self._prefix
+            self.cache_salt = b""
+        return self.hashed_prompt

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, islice
 
 from msgspec import Struct
@@ -11,13 +11,15 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
-from extproc.routing.cost import POLICIES
 from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.health import State
-from extproc.routing.lease import Lease, Leases
+from extproc.routing.lease import Lease
 from extproc.routing.load import LoadTracker
-from extproc.routing.news import Placed
-from extproc.routing.ranking import CLOSED, EJECTED, OPEN, PAST_ITS_RAMP, RESTING, best_first
+from extproc.routing.outliers import OutlierDetector
+from extproc.routing.policies import POLICIES, Choice, Policy
+from extproc.routing.prefix_index import PrefixIndex
+from extproc.routing.ranking import Rank, Scored, best_first
+from extproc.routing.replication.interface import NO_REPLICATION, Replication
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import StoredResponses
 
@@ -25,7 +27,7 @@ CANDIDATES_SHOWN = 3
 
 
 class EndpointStatus(Struct, frozen=True):
-    """As this replica sees it. The counts are those of all replicas together."""
+    """An endpoint as this replica sees it. The counts are those of all replicas together."""
 
     requests: int
     batch_requests: int  # of those
@@ -37,67 +39,63 @@ class EndpointStatus(Struct, frozen=True):
 
 
 class Router:
-    def __init__(self, config: LiveConfig, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
+    """Routing's front door: it places requests, and answers questions about endpoints."""
+
+    def __init__(
+        self,
+        config: LiveConfig,
+        fleet: Fleet,
+        clock: Callable[[], float] = time.monotonic,
+        replication: Replication = NO_REPLICATION,
+    ) -> None:
         self.clock = clock
-        self.responses = StoredResponses(clock)
-        self.books = LoadTracker(fleet, clock)
-        self.leases = Leases(self.books)
+        self.responses = StoredResponses(clock, replication)
+        self.index = PrefixIndex()
+        self.outliers = OutlierDetector(fleet, self.index)
+        self.load = LoadTracker(fleet, self.index, self.outliers, clock)
         self._config = config
         self._fleet = fleet
+        self._replication = replication
 
-    def on_capacity_freed(self, callback: Callable[[], None]) -> None:
-        """`callback` runs whenever an endpoint may have gained room."""
-        self.leases.on_room = callback
-
-    def place(self, demand: RoutingRequest, candidates: Sequence[Endpoint]) -> Lease:
-        settings, now = self._config.current.routing, self.clock()
+    def place(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> Lease:
+        """Takes a lease on the best of the candidates, whether or not it has room."""
+        settings = self._config.current.routing
         reason: str = settings.policy
-        if demand.pinned_to is not None and demand.pinned_to in candidates:
-            candidates, reason = [demand.pinned_to], "stored response"
-        accounts = [self.books.accounts[endpoint.key] for endpoint in candidates]
-        sharers = self.books.sharers_of(demand.prefix())
-        quote = POLICIES[settings.policy](demand, candidates, accounts, sharers, now)
-        ranking = best_first(quote.floors(), self._ranker(demand, candidates, accounts, now), quote.terms)
-
-        winner, *others = leaders = list(islice(ranking, CANDIDATES_SHOWN))
-        best = candidates[winner.at]
-        fallbacks = (
-            candidates[other.at].address
-            for other in chain(others, ranking)
-            if candidates[other.at].pool == best.pool and (other.rank < EJECTED or winner.rank == EJECTED)
-        )
-        shown = tuple(
-            Candidate(
-                candidates[at].address,
-                sum(terms),
-                quote.matched_tokens(at),
-                dict(compress(zip(quote.names, terms, strict=False), terms)),  # those that are not 0
-            )
-            for _, _, at, terms in leaders
-        )
+        if request.pinned_to is not None and request.pinned_to in candidates:
+            candidates = [request.pinned_to]
+            reason = "stored response"
+        choice = Choice(request, candidates, self.load.states, self.index, self.clock())
+        policy = POLICIES[settings.policy](choice)
+        ranking = best_first(policy, self._ranker(choice))
+        leaders = list(islice(ranking, CANDIDATES_SHOWN))
+        shown = tuple([_describe(scored, choice, policy) for scored in leaders])
+        winner = candidates[leaders[0].at]
         pick = Pick(
-            pool=best.pool,
-            endpoint=best.address,
+            pool=winner.pool,
+            endpoint=winner.address,
             reason=reason,
-            fallbacks=tuple(islice(fallbacks, settings.fallbacks)),
-            prompt_tokens=demand.prompt_tokens,
+            fallbacks=_fallbacks(leaders[0], chain(leaders[1:], ranking), candidates, settings.fallbacks),
+            prompt_tokens=request.prompt_tokens,
             matched_tokens=shown[0].matched_tokens,
             considered=len(candidates),
             candidates=shown,
         )
-        return self._lease(demand, best, pick)
+        return Lease(self.load, self._replication, request, winner, pick)
 
     def track(self, endpoint: Endpoint) -> Lease:
         """Counts a request that Envoy placed by itself."""
-        return self._lease(RoutingRequest(), endpoint, Pick(endpoint.pool, endpoint.address, "not steered"))
+        pick = Pick(endpoint.pool, endpoint.address, "not steered")
+        return Lease(self.load, self._replication, RoutingRequest(), endpoint, pick)
 
     def has_room(self, candidates: Sequence[Endpoint]) -> bool:
-        """Ejected endpoints do not count, unless they are all there is."""
-        now, ejected_has_room, all_ejected = self.clock(), False, True
+        """Whether a request need not wait. Ejected endpoints do not count, unless they are all there is."""
+        now = self.clock()
+        all_ejected = True
+        ejected_has_room = False
         for endpoint in candidates:
-            account = self.books.accounts[endpoint.key]
-            has_room = not self._is_full(endpoint, account, now)
-            if now < account.health.ejected_until:
+            state = self.load.states[endpoint.server]
+            has_room = not self._is_full(endpoint, state, now)
+            if now < state.health.ejected_until:
                 ejected_has_room |= has_room
             elif has_room:
                 return True
@@ -105,82 +103,97 @@ class Router:
                 all_ejected = False
         return all_ejected and ejected_has_room
 
+    def on_capacity_freed(self, callback: Callable[[], None]) -> None:
+        """`callback` runs whenever an endpoint may have gained room."""
+        self.load.on_capacity_freed(callback)
+
     def observe(self, endpoint: Endpoint) -> None:
-        """`endpoint.load` has been set."""
-        self.books.accounts[endpoint.key].observe(endpoint.load)
-        self.leases.on_room()
+        """Updates an endpoint's capacity from its latest probe, and wakes the queue."""
+        self.load.observe(endpoint)
+        self.load.announce_capacity()
+
+    def tick(self) -> None:
+        """Does what the passing of time calls for. Call it about once a second."""
+        self.load.tick()
+        self.outliers.compare_speeds(self.clock())
 
     def is_busy(self, endpoint: Endpoint) -> bool:
         """Whether its load is worth reading often. An engine that has a single request is queueing none."""
-        account = self.books.accounts[endpoint.key]
-        return account.requests + account.foreign_requests > 1 or account.waiting() > 0
+        state = self.load.states[endpoint.server]
+        return state.requests + state.foreign_requests > 1 or state.waiting() > 0
 
     def inflight(self) -> dict[Endpoint, int]:
         """This replica's open requests on each endpoint, those that have left the fleet included."""
-        return dict.fromkeys(self._fleet.endpoints, 0) | self.leases.counts
+        return dict.fromkeys(self._fleet.endpoints, 0) | self.load.local_leases
 
     def status(self, endpoint: Endpoint) -> EndpointStatus:
-        account, now = self.books.accounts[endpoint.key], self.clock()
+        state = self.load.states[endpoint.server]
+        now = self.clock()
         return EndpointStatus(
-            requests=account.requests,
-            batch_requests=account.batch_requests,
-            pending_tokens=round(account.pending_tokens(now)),
-            cached_tokens=account.cache.tokens,
-            health=account.health.state(now),
-            full=self._is_full(endpoint, account, now),
-            ejections=account.health.ejections,
+            requests=state.requests,
+            batch_requests=state.batch_requests,
+            pending_tokens=round(state.prefill.pending_tokens(now)),
+            cached_tokens=self.index.caches[endpoint.server].tokens,
+            health=state.health.state(now),
+            full=self._is_full(endpoint, state, now),
+            ejections=state.health.ejections,
         )
 
-    def _ranker(
-        self,
-        demand: RoutingRequest,
-        candidates: Sequence[Endpoint],
-        accounts: list[EndpointState],
-        now: float,
-    ) -> Callable[[int], int]:
-        cap, busiest = self._config.current.admission.max_requests_per_endpoint, None
+    def _ranker(self, choice: Choice) -> Callable[[int], Rank]:
+        request = choice.request
+        now = choice.now
+        cap = self._config.current.admission.max_requests_per_endpoint
+        busiest = None  # worked out only if a candidate is ramping
 
-        def rank_of(at: int) -> int:
+        def rank_of(at: int) -> Rank:
             nonlocal busiest
-            account, health = accounts[at], accounts[at].health
+            state = choice.states[at]
+            health = state.health
             if now < health.ejected_until:
-                return EJECTED
-            if (cap and account.requests >= cap) or (
-                demand.batch and self._is_full(candidates[at], account, now)
-            ):
-                return CLOSED
-            if health.streak and health.is_resting(demand.tenant, account.last_placed_at, now):
-                return RESTING
+                return Rank.EJECTED
+            if cap and state.requests >= cap:
+                return Rank.FULL
+            if request.batch and self._is_full(choice.endpoints[at], state, now):
+                return Rank.FULL
+            if health.streak and health.is_backing_off(request.tenant, state.last_placed_at, now):
+                return Rank.BACKING_OFF
             if now >= health.ramp_until:
-                return OPEN
+                return Rank.OPEN
             if busiest is None:
-                busiest = _busiest_with_room(accounts, now)
-            return PAST_ITS_RAMP if account.requests > health.share(now) * busiest else OPEN
+                busiest = _busiest_with_room(choice.states, now)
+            return Rank.OVER_RAMP_SHARE if state.requests > health.ramp_fraction(now) * busiest else Rank.OPEN
 
         return rank_of
 
-    def _is_full(self, endpoint: Endpoint, account: EndpointState, now: float) -> bool:
+    def _is_full(self, endpoint: Endpoint, state: EndpointState, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
-        return bool((cap and account.requests >= cap) or (account.waiting() and endpoint.fresh_load(now)))
-
-    def _lease(self, demand: RoutingRequest, endpoint: Endpoint, pick: Pick) -> Lease:
-        if not demand.generates:
-            return Lease(self.leases, endpoint, pick, None)
-        placed = Placed(
-            id=next(self.leases.ids),
-            endpoint_key=endpoint.key,
-            prefix=demand.prefix(),
-            prompt_tokens=demand.prompt_tokens,
-            model=demand.model,
-            tenant=demand.tenant,
-            is_adapter=demand.is_adapter,
-            stream=demand.stream,
-            batch=demand.batch,
-        )
-        return Lease(self.leases, endpoint, pick, placed)
+        return bool((cap and state.requests >= cap) or (state.waiting() and endpoint.fresh_load(now)))
 
 
-def _busiest_with_room(accounts: Sequence[EndpointState], now: float) -> float:
-    """What a ramping endpoint's share is a share of. It is not held back while the others are queueing."""
-    settled = (account for account in accounts if account.health.ramp_until <= now and not account.waiting())
-    return max((account.requests for account in settled), default=math.inf)
+def _describe(scored: Scored, choice: Choice, policy: Policy) -> Candidate:
+    terms = scored.terms
+    nonzero_terms = dict(compress(zip(policy.term_names, terms, strict=False), terms))
+    address = choice.endpoints[scored.at].address
+    return Candidate(address, sum(terms), choice.matched_tokens(scored.at), nonzero_terms)
+
+
+def _fallbacks(
+    winner: Scored, others: Iterable[Scored], candidates: Sequence[Endpoint], count: int
+) -> tuple[str, ...]:
+    """The next-best endpoints of the winner's pool, for Envoy to retry on."""
+    pool = candidates[winner.at].pool
+    usable = (
+        candidates[other.at].address
+        for other in others
+        if candidates[other.at].pool == pool and (other.rank < Rank.EJECTED or winner.rank is Rank.EJECTED)
+    )
+    return tuple(islice(usable, count))
+
+
+def _busiest_with_room(states: Sequence[EndpointState], now: float) -> float:
+    """The highest request count among warm endpoints that are not queueing.
+
+    With none it is infinite, so that a ramping endpoint is not held back while all the others queue.
+    """
+    warm = (state for state in states if state.health.ramp_until <= now and not state.waiting())
+    return max((state.requests for state in warm), default=math.inf)

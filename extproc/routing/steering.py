@@ -3,6 +3,7 @@
 import structlog
 
 from extproc.domain.values import Outcome
+from extproc.telemetry import is_due_for_log
 
 WINDOW = 40
 # Left to itself, Envoy misses our pick at least half the time.
@@ -12,11 +13,16 @@ log = structlog.get_logger()
 
 
 class SteeringWatch:
-    """A request served by a fallback may have been retried, so those are judged a window at a time."""
+    """Counts the picks that Envoy ignored.
+
+    A request served by a fallback may only have been retried, so those are judged a window at a time.
+    """
 
     def __init__(self) -> None:
         self.ignored = 0
-        self._seen = self._strays = self._bad_windows = 0
+        self._seen = 0
+        self._strays = 0  # requests served by an endpoint that we never named
+        self._bad_windows = 0
         self._passed_over: list[str] = []  # picks for which a fallback answered
         self._working: set[str] = set()
 
@@ -43,7 +49,7 @@ class SteeringWatch:
         if missed + self._strays >= MISSED_SHARE * WINDOW:
             self.ignored += missed
             self._bad_windows += 1
-            if self._bad_windows.bit_count() == 1:  # ever less often
+            if is_due_for_log(self._bad_windows):
                 log.error(
                     "Envoy is ignoring our picks",
                     missed=missed + self._strays,
@@ -51,5 +57,7 @@ class SteeringWatch:
                     fix="the route needs an endpoint override on x-gateway-destination-endpoint; "
                     "`extproc doctor` checks it",
                 )
-        self._seen = self._strays = 0
-        self._passed_over, self._working = [], set()
+        self._seen = 0
+        self._strays = 0
+        self._passed_over = []
+        self._working = set()

@@ -1,43 +1,51 @@
 """Who made each stored response, and where."""
 
-import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from extproc.routing.replication.interface import Replication
+
 MAX_RESPONSES = 200_000
 
 
-class ResponseOwner(Struct, frozen=True, array_like=True, gc=False):
+class ResponseOwner(Struct, frozen=True, gc=False):
+    """The tenant that made a stored response, and the endpoint that holds it."""
+
     tenant: str
     endpoint_key: str
     pool: str
 
 
 class _Entry(Struct, frozen=True, gc=False):
-    home: ResponseOwner
+    owner: ResponseOwner
     learned_at: float
 
 
 class StoredResponses:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.share: Callable[[str, ResponseOwner], None] = lambda response_id, home: None
-        self.has_peers: Callable[[], bool] = lambda: False
+    """The owners of the latest stored responses, by response id."""
+
+    def __init__(self, clock: Callable[[], float], replication: Replication) -> None:
         self._clock = clock
+        self._replication = replication
         self._entries: dict[str, _Entry] = {}
         self._oldest_first: deque[str] = deque()
 
-    def remember(self, response_id: str, home: ResponseOwner) -> None:
-        if self.learn(response_id, home):
-            self.share(response_id, home)
+    def remember(self, response_id: str, owner: ResponseOwner) -> None:
+        """Enters a response that this replica saw made, and tells the others."""
+        if self.learn(response_id, owner):
+            self._replication.response_stored(response_id, owner)
 
-    def learn(self, response_id: str, home: ResponseOwner) -> bool:
-        # The first claim stands, so that nobody takes over an id by making a server repeat it.
+    def learn(self, response_id: str, owner: ResponseOwner) -> bool:
+        """Enters a response, and says whether it is new.
+
+        The first owner stands, so that nobody takes over an id by making a server repeat it.
+        """
         if response_id in self._entries:
             return False
-        self._entries[response_id] = _Entry(home, self._clock())
+        self._entries[response_id] = _Entry(owner, self._clock())
         self._oldest_first.append(response_id)
         if len(self._entries) > MAX_RESPONSES:
             del self._entries[self._oldest_first.popleft()]
@@ -45,15 +53,20 @@ class StoredResponses:
 
     def find(self, response_id: str) -> ResponseOwner | None:
         entry = self._entries.get(response_id)
-        return entry.home if entry else None
+        return entry.owner if entry else None
 
     def may_be_replicating(self, response_id: str, tenant: str) -> bool:
-        """A client can name a response sooner than the replica that saw it made can tell us."""
-        home = self.find(response_id)
-        return (home is None or home.tenant != tenant) and self.has_peers()
+        """Whether another replica may be about to tell us of a response that the tenant has named.
+
+        Another tenant's response gives the same answer as none, so that the wait does not reveal it.
+        """
+        owner = self.find(response_id)
+        return (owner is None or owner.tenant != tenant) and self._replication.has_peers()
 
     def learned_since(self, time: float) -> Iterator[tuple[str, ResponseOwner]]:
-        """The oldest first. It may be read a little at a time."""
+        """The responses entered since then, the oldest first. It may be read a little at a time."""
         ids = list(self._oldest_first)
         first = bisect_left(ids, time, key=lambda response_id: self._entries[response_id].learned_at)
-        return ((response_id, home) for response_id in ids[first:] if (home := self.find(response_id)))
+        for response_id in ids[first:]:
+            if owner := self.find(response_id):
+                yield response_id, owner

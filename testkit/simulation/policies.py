@@ -44,13 +44,13 @@ class Production:
 
     def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
         call, arrived_at = flight.call, self._clock()
-        demand = RoutingRequest(
+        request = RoutingRequest(
             prompt=[memoryview(call.text())],
             prompt_tokens=call.prompt_tokens,
             stream=call.stream,
             body_bytes=4 * call.prompt_tokens,
         )
-        ticket = self._admission.submit(demand, lambda: self._fleet.endpoints)
+        ticket = self._admission.submit(request, lambda: self._fleet.endpoints)
 
         def forward() -> None:
             lease, queued = ticket.lease, self._clock() - arrived_at
@@ -93,7 +93,7 @@ class Production:
                 )
                 self._router.observe(endpoint)
         if tick % round(1 / TICK_SECONDS) == 0:
-            self._router.books.review()
+            self._router.tick()
         self._admission.tick()
 
 

@@ -1,0 +1,133 @@
+"""Our guess at which prompts each server has cached, made from the requests that were sent there."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import islice, repeat
+
+from extproc.routing.prefix import Prefix
+
+DEFAULT_CACHE_TOKENS = 500_000
+MAX_INDEX_BLOCKS = 500_000
+MAX_SERVER_BLOCKS = 32_768
+
+
+class PrefixCache:
+    """The blocks in one server's cache, as an LRU.
+
+    Tails are evicted before their heads, so what is known of a prompt is a prefix, found by bisection.
+    """
+
+    def __init__(self) -> None:
+        self.max_tokens = DEFAULT_CACHE_TOKENS
+        self.tokens = 0
+        # Tokens by block, the oldest first. Unlike an OrderedDict, the garbage collector never walks this.
+        self.blocks: dict[int, int] = {}
+
+    def match(self, tail_first: list[int]) -> int:
+        """How many of a prompt's blocks are here."""
+        if not tail_first or tail_first[-1] not in self.blocks:
+            return 0
+        return len(tail_first) - bisect_left(tail_first, True, key=self.blocks.__contains__)
+
+    def add(self, prefix: Prefix) -> None:
+        self.remove(prefix.blocks)
+        sizes = prefix.block_tokens()
+        self.blocks.update(zip(reversed(prefix.blocks), reversed(sizes), strict=True))
+        self.tokens += sum(sizes)
+
+    def add_as_oldest(self, blocks: dict[int, int]) -> None:
+        unknown = {block: tokens for block, tokens in blocks.items() if block not in self.blocks}
+        self.tokens += sum(unknown.values())
+        self.blocks = unknown | self.blocks
+
+    def remove(self, blocks: Sequence[int]) -> None:
+        self.tokens -= sum(map(self.blocks.pop, blocks, repeat(0)))
+
+    def clear(self) -> None:
+        self.blocks = {}
+        self.tokens = 0
+
+    def trim(self, max_blocks: int) -> None:
+        """Evicts the oldest blocks until both bounds hold."""
+        excess_tokens = self.tokens - self.max_tokens
+        excess_blocks = len(self.blocks) - max_blocks
+        if excess_tokens <= 0 and excess_blocks <= 0:
+            return
+        count = 0
+        for tokens in self.blocks.values():
+            if excess_tokens <= 0:
+                break
+            excess_tokens -= tokens
+            count += 1
+        # And a few more, because finding a dict's first entry steps over all those deleted before it.
+        count = max(count, excess_blocks) + len(self.blocks) // 128
+        self.remove(list(islice(self.blocks, count)))
+
+
+class PrefixIndex:
+    """Every server's cache, and which blocks the open requests are using."""
+
+    def __init__(self) -> None:
+        self.caches: defaultdict[str, PrefixCache] = defaultdict(PrefixCache)  # by server
+        self.open_requests_by_block: Counter[int] = Counter()
+
+    def match(self, prefix: Prefix, server: str) -> int:
+        """How many of a prompt's blocks a server has."""
+        return self.caches[server].match(prefix.blocks[::-1])
+
+    def match_all(self, prefix: Prefix, servers: Sequence[str]) -> list[int]:
+        """The same as `match` for each server, and quicker."""
+        blocks = prefix.blocks
+        if not blocks:
+            return [0] * len(servers)
+        tail_first = blocks[::-1]
+        matches = []
+        matched = 0
+        last_hit: int | None = None
+        first_miss: int | None = blocks[0]
+        for cache in map(self.caches.__getitem__, servers):
+            # Most have just as much as the one before, and two look-ups show that.
+            if first_miss in cache.blocks or (matched and last_hit not in cache.blocks):
+                matched = cache.match(tail_first)
+                last_hit = blocks[matched - 1]
+                first_miss = blocks[matched] if matched < len(blocks) else None
+            matches.append(matched)
+        return matches
+
+    def open_requests_sharing(self, prefix: Prefix) -> list[int]:
+        """For each leading block that any open request has, how many do."""
+        counts = []
+        for count in map(self.open_requests_by_block.get, prefix.blocks):
+            if not count:
+                break
+            counts.append(count)
+        return counts
+
+    def open(self, prefix: Prefix, server: str) -> int:
+        """Enters the prompt of a request that is sent to a server. Gives the blocks that it had before."""
+        if not prefix.blocks:
+            return 0
+        matched = self.match(prefix, server)
+        self.caches[server].add(prefix)
+        self.open_requests_by_block.update(prefix.blocks)
+        return matched
+
+    def close(self, prefix: Prefix) -> None:
+        """Notes that a request has ended. Its prompt stays cached."""
+        counts = self.open_requests_by_block
+        for block in prefix.blocks:
+            count = counts.pop(block)
+            if count > 1:
+                counts[block] = count - 1
+
+    def trim(self, server: str) -> None:
+        """Cuts a server's part down to the size of its cache.
+
+        It runs once the server has accepted a prompt, so that a rejected one evicts nothing.
+        """
+        cache = self.caches[server]
+        cache.trim(min(MAX_SERVER_BLOCKS, MAX_INDEX_BLOCKS // len(self.caches)))
+
+    def forget(self, server: str) -> None:
+        self.caches.pop(server, None)

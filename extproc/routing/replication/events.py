@@ -1,0 +1,173 @@
+"""What replicas tell each other, as MessagePack. It holds hashes of prompts and never their text.
+
+During a rolling update two releases talk, so tags and the order of fields are fixed. A field may be added
+at the end, with a default. Any other change, a new event or verdict too, needs a new TOPIC. Nothing outside
+this package uses these classes, so a change to a record in memory is never a change of protocol.
+"""
+
+from typing import Literal, Self
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from extproc.fleet.endpoint import EngineLoad
+from extproc.routing.open_request import Ending
+from extproc.routing.prefix import Prefix
+from extproc.routing.request import RoutingRequest
+from extproc.routing.stored_responses import ResponseOwner
+
+TOPIC = "routing.1"
+
+Verdict = Literal["succeeded", "failed", "refused", "unknown"]
+
+
+class _Event(Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class WirePrefix(Struct, frozen=True, array_like=True, gc=False):
+    blocks: list[int] = []
+    tokens_per_byte: float = 0
+
+
+class RequestOpened(_Event, frozen=True, tag="Placed"):
+    id: int  # unique within its replica
+    endpoint_key: str
+    prefix: WirePrefix
+    prompt_tokens: int
+    model: str
+    tenant: str
+    is_adapter: bool
+    stream: bool
+    batch: bool
+
+    @classmethod
+    def of(cls, id: int, endpoint_key: str, request: RoutingRequest) -> Self:
+        prefix = request.prefix()
+        return cls(
+            id=id,
+            endpoint_key=endpoint_key,
+            prefix=WirePrefix(prefix.blocks, prefix.tokens_per_byte),
+            prompt_tokens=request.prompt_tokens,
+            model=request.model,
+            tenant=request.tenant,
+            is_adapter=request.is_adapter,
+            stream=request.stream,
+            batch=request.batch,
+        )
+
+    def request(self) -> RoutingRequest:
+        return RoutingRequest(
+            hashed_prompt=Prefix(self.prefix.blocks, self.prefix.tokens_per_byte),
+            prompt_tokens=self.prompt_tokens,
+            model=self.model,
+            tenant=self.tenant,
+            is_adapter=self.is_adapter,
+            stream=self.stream,
+            batch=self.batch,
+        )
+
+
+class RequestStarted(_Event, frozen=True, tag="Started"):
+    id: int
+
+
+class RequestClosed(_Event, frozen=True, tag="Finished"):
+    id: int
+    verdict: Verdict = "unknown"
+    seconds_per_token: float = 0  # 0 if not measured
+
+    @classmethod
+    def of(cls, id: int, ending: Ending, seconds_per_token: float) -> Self:
+        return cls(id, ending.value, seconds_per_token)
+
+    def ending(self) -> Ending:
+        return Ending(self.verdict)
+
+
+class WireOwner(Struct, frozen=True, array_like=True, gc=False):
+    tenant: str
+    endpoint_key: str
+    pool: str
+
+    @classmethod
+    def of(cls, owner: ResponseOwner) -> Self:
+        return cls(owner.tenant, owner.endpoint_key, owner.pool)
+
+    def owner(self) -> ResponseOwner:
+        return ResponseOwner(self.tenant, self.endpoint_key, self.pool)
+
+
+class ResponsesStored(_Event, frozen=True, tag="Stored"):
+    owners: dict[str, WireOwner]  # by response id
+
+
+class WireLoad(Struct, frozen=True, kw_only=True):
+    """An EngineLoad. It travels as a map, so here it is the names that are fixed."""
+
+    read_at: float  # counted from the event, since replicas share no clock
+    waiting: float | None = None
+    running: float | None = None
+    cache_use: float | None = None
+    cache_tokens: int | None = None
+    adapters: frozenset[str] = frozenset()
+    max_adapters: int | None = None
+
+    @classmethod
+    def of(cls, load: EngineLoad, now: float) -> Self:
+        return replace(msgspec.convert(load, cls, from_attributes=True), read_at=load.read_at - now)
+
+    def load(self, now: float) -> EngineLoad:
+        return replace(msgspec.convert(self, EngineLoad, from_attributes=True), read_at=self.read_at + now)
+
+
+class LoadRead(_Event, frozen=True, tag="LoadRead"):
+    endpoint_key: str
+    engine: str
+    load: WireLoad | None  # None if the probe failed
+
+
+class ModelsRead(_Event, frozen=True, tag="ModelsRead"):
+    endpoint_key: str
+    models: bytes  # JSON, which is `null` if the probe failed
+
+
+class SnapshotBegins(_Event, frozen=True, tag="SnapshotBegins"):
+    open_ids: frozenset[int]
+    seconds: float  # how far back it reaches
+
+
+class BlocksCached(_Event, frozen=True, tag="Cached"):
+    endpoint_key: str
+    cache_tokens: int
+    blocks: dict[int, int]  # tokens by block
+
+
+class SnapshotEnds(_Event, frozen=True, tag="SnapshotEnds"):
+    pass
+
+
+Event = (
+    RequestOpened
+    | RequestStarted
+    | RequestClosed
+    | ResponsesStored
+    | LoadRead
+    | ModelsRead
+    | SnapshotBegins
+    | BlocksCached
+    | SnapshotEnds
+)
+
+
+class Message(Struct, frozen=True, array_like=True):
+    """What one replica publishes to all."""
+
+    sender: str
+    sequence: int
+    uptime: float
+    wants: dict[str, float]  # the replicas whose snapshot the sender needs, and how many seconds of it
+    # Two lists of events, which only those who need them decode.
+    events: Raw
+    snapshot: Raw
