@@ -102,6 +102,17 @@ class Outcome(Struct, frozen=True, kw_only=True):
     prompt: Body | None = None  # only with `log.text`
     reply: Body | None = None  # as the client got it; only with `recordBodies` or `log.text`
 
+    def seconds_per_token(self, min_tokens: int = 2) -> float | None:
+        """The time for each output token after the first, if the request succeeded with so many tokens.
+
+        Choices are generated side by side. An unstreamed request's time has its prefill in it.
+        """
+        tokens = self.usage.output / max(1, len(self.finish_reasons)) if self.usage else 0
+        if self.result != "ok" or tokens < min_tokens:
+            return None
+        began = self.queued if self.first_token is None else self.first_token
+        return (self.duration - began) / (tokens - 1)
+
 
 class Refusal(Exception):
     """An error of our own making. It reaches the client as JSON in the shape of the API it called."""

@@ -49,7 +49,7 @@ class Lease:
     def release(self, outcome: Outcome) -> None:
         """Ends the lease by how the request settled."""
         if outcome.endpoint in ("", self.endpoint.address):
-            self.end(_ending_of(outcome), _seconds_per_token(outcome))
+            self.end(_ending_of(outcome), outcome.seconds_per_token(MIN_TOKENS_FOR_SPEED) or 0)
         else:
             self.end(Ending.REFUSED)
 
@@ -82,13 +82,3 @@ def _ending_of(outcome: Outcome) -> Ending:
     if outcome.result == "server_error":
         return Ending.UNKNOWN if outcome.error_code in _NOT_THE_ENDPOINTS_FAULT else Ending.FAILED
     return Ending.UNKNOWN if outcome.result == "aborted" else Ending.REFUSED
-
-
-def _seconds_per_token(outcome: Outcome) -> float:
-    """0 if the request says too little. An unstreamed one's time has its prefill in it."""
-    if outcome.result != "ok" or outcome.usage is None:
-        return 0
-    steps = outcome.usage.output / max(1, len(outcome.finish_reasons))
-    if steps < MIN_TOKENS_FOR_SPEED:
-        return 0
-    return (outcome.duration - (outcome.first_token or outcome.queued)) / steps

@@ -87,7 +87,5 @@ class UsageMetrics:
             self._token_usage(*gen_ai, "output").observe(usage.output)
         if outcome.first_token is not None:
             self._first_token(*gen_ai).observe(outcome.first_token)
-            # Choices are generated side by side.
-            steps = usage.output / max(1, len(outcome.finish_reasons)) - 1
-            if outcome.result == "ok" and steps > 0:
-                self._per_token(*gen_ai).observe((outcome.duration - outcome.first_token) / steps)
+            if (seconds := outcome.seconds_per_token()) is not None:
+                self._per_token(*gen_ai).observe(seconds)
