@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Literal
@@ -13,6 +12,7 @@ from urllib.parse import SplitResult, urlsplit
 from msgspec import Meta, Struct
 
 from extproc.domain.address import split_address
+from extproc.domain.times import unix_time
 
 MIB = 1024 * 1024
 DEFAULT_NAME = "default"
@@ -213,7 +213,7 @@ class Key(Section, frozen=True):
         if not re.fullmatch(r"sha256:[0-9a-fA-F]{64}", self.hash):
             raise ValueError("a key must be `sha256:` and 64 hex digits, as `extproc key` prints it")
         if self.expires is not None:
-            _unix_time(self.expires)
+            _expiry_time(self.expires)
 
     @property
     def digest(self) -> str:
@@ -226,17 +226,16 @@ class Key(Section, frozen=True):
 
     @property
     def expires_at(self) -> int | None:
-        return None if self.expires is None else _unix_time(self.expires)
+        return None if self.expires is None else _expiry_time(self.expires)
 
 
-def _unix_time(text: str) -> int:
+def _expiry_time(text: str) -> int:
     try:
-        moment = datetime.fromisoformat(text)
+        return unix_time(text)
     except ValueError:
         raise ValueError(
             "`expires` must be a date or time, such as 2027-03-01 or 2027-03-01T12:00Z"
         ) from None
-    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
 class TenantRules(Section, frozen=True, kw_only=True, omit_defaults=True):

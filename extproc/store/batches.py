@@ -169,6 +169,14 @@ class SqlBatches(Tables):
             _change(db, batch, output_file_id=output, error_file_id=errors, **_ending(batch, "completed"))
 
 
+def cancel_batches(db: Connection, tenant: str, key_name: str | None = None) -> None:
+    """Cancels all that a tenant has running, or that one of its keys made."""
+    cancel = update(batches).where(batches.c.tenant == tenant, batches.c.status.in_(RUNNABLE))
+    if key_name is not None:
+        cancel = cancel.where(batches.c.key_name == key_name)
+    db.execute(cancel.values(**_becoming("cancelling"), deferred=False))
+
+
 def _lock(db: Connection, batch_id: str) -> Batch:
     return rows.shaped(
         Batch, db.execute(select(*_COLUMNS).where(batches.c.id == batch_id).with_for_update()).one()

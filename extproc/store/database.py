@@ -49,6 +49,7 @@ class Database:
         self._driver = driver
         self._wrote_at = -math.inf
         self._readers = ThreadPoolExecutor(READERS, "sql-read")
+        self._urgent_reader = ThreadPoolExecutor(1, "sql-urgent")
         self._writers = ThreadPoolExecutor(driver.writers, "sql-write")
         # On SQLite, a check from another thread would compete with our own writes for the lock.
         self._checker = self._writers if driver.writers == 1 else ThreadPoolExecutor(1, "sql-check")
@@ -58,7 +59,7 @@ class Database:
             driver.url,
             creator=lambda: self._track_connection(driver.connect()),
             poolclass=QueuePool,
-            pool_size=READERS + driver.writers + 1,
+            pool_size=READERS + driver.writers + 2,  # one for each thread
             hide_parameters=True,
         )
         event.listen(self._engine, "checkout", lambda connection, *_: self._track_connection(connection))
@@ -69,6 +70,11 @@ class Database:
     async def read(self, work: Callable[[Connection], T]) -> T:
         self.require_up()
         return await self._run(self._readers, self._driver.begin_read, work, TRANSACTION_SECONDS)
+
+    async def read_urgently(self, work: Callable[[Connection], T]) -> T:
+        """For a short read that must not wait behind reports or downloads."""
+        self.require_up()
+        return await self._run(self._urgent_reader, self._driver.begin_read, work, TRANSACTION_SECONDS)
 
     async def write(self, work: Callable[[Connection], T], seconds: float | None = TRANSACTION_SECONDS) -> T:
         self.require_up()
@@ -110,7 +116,7 @@ class Database:
             await self.check()
 
     def close(self) -> None:
-        for threads in (self._readers, self._writers, self._checker):
+        for threads in (self._readers, self._urgent_reader, self._writers, self._checker):
             threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 

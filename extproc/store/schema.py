@@ -94,5 +94,51 @@ batch_lines = Table(
     Index("batch_lines_in_order", "batch_id", "state", "sort_key"),
 )
 
+
+def _records(name: str, texts: tuple[str, ...], optional_times: tuple[str, ...]) -> Table:
+    """A table that each replica copies. `sequence` is the audit log's number for a row's last change."""
+    return Table(
+        name,
+        metadata,
+        Column("id", Text, primary_key=True),
+        Column("sequence", BigInteger, nullable=False),
+        Column("created_at", BigInteger, nullable=False),
+        *(Column(text, Text, nullable=False) for text in texts),
+        *(Column(time, BigInteger) for time in optional_times),
+        Index(f"{name}_by_sequence", "sequence"),
+    )
+
+
+# `rules`, `labels`, `limits` and `details` are JSON.
+tenants = _records("tenants", ("name", "rules", "labels"), ("archived_at",))
+service_accounts = _records("service_accounts", ("tenant", "name", "role"), ("deleted_at",))
+api_keys = _records(
+    "api_keys",
+    ("tenant", "account", "name", "digest", "last_characters", "limits"),
+    ("expires_at", "revoked_at"),
+)
+
+# Apart from `api_keys`, since a use is no change, and the config file's keys are used too.
+key_use = Table(
+    "key_use",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("key_id", Text, primary_key=True),
+    Column("used_at", BigInteger, nullable=False),
+)
+
+audit_log = Table(
+    "audit_log",
+    metadata,
+    Column("sequence", BigInteger, primary_key=True, autoincrement=False),
+    Column("effective_at", BigInteger, nullable=False),
+    *(
+        Column(name, Text, nullable=False)
+        for name in ("id", "type", "tenant", "tenant_name", "resource", "address", "details")
+    ),
+    Index("audit_log_by_id", "id", unique=True),
+    Index("audit_log_by_tenant", "tenant", "sequence"),
+)
+
 # One row: the oldest revision whose code still works on these tables.
 compatibility = Table("compatibility", metadata, Column("oldest_revision", Integer, nullable=False))

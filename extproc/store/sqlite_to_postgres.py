@@ -7,7 +7,8 @@ from extproc.store.database import opened
 from extproc.store.drivers import Postgres, Sqlite
 from extproc.store.ledger import add_usage
 from extproc.store.migrations import REVISION, revision_of
-from extproc.store.schema import compatibility, metadata, usage
+from extproc.store.schema import compatibility, key_use, metadata, usage, usage_writers
+from extproc.store.tenants import add_key_use, last_position
 
 ROWS_AT_ONCE = 100
 
@@ -23,9 +24,10 @@ def _copy_all(source: Sqlite, target: Connection) -> dict[str, int]:
         db.exec_driver_sql(source.begin_read)
         if revision_of(db) > REVISION:
             raise OSError("a newer release wrote this store; move it with that release")
+        changes_there = last_position(target).sequence
         try:
             return {
-                table.name: _copy(table, db, target)
+                table.name: _copy(table, db, target, changes_there)
                 for table in metadata.sorted_tables
                 if table is not compatibility
             }
@@ -33,12 +35,18 @@ def _copy_all(source: Sqlite, target: Connection) -> dict[str, int]:
             raise OSError("this store is already in that database; nothing was copied") from None
 
 
-def _copy(table: Table, source: Connection, target: Connection) -> int:
+def _copy(table: Table, source: Connection, target: Connection, changes_there: int) -> int:
     count = 0
     width = len(UsageKey._fields)
     for rows in source.execute(select(table)).partitions(ROWS_AT_ONCE):
         if table is usage:
             add_usage(target, ((UsageKey(*row[:width]), Counts(*row[width:])) for row in rows))
+        elif table is key_use:
+            add_key_use(target, [tuple(row) for row in rows])
+        elif "sequence" in table.c and table is not usage_writers:
+            # Our audit log goes after the target's own, so its replicas take our tenants in as changes.
+            moved = [row._asdict() | {"sequence": changes_there + row.sequence} for row in rows]
+            target.execute(insert(table), moved)
         else:
             target.execute(insert(table), [row._asdict() for row in rows])
         count += len(rows)
