@@ -35,6 +35,7 @@ class Script:
     reset: bool = False  # drop the connection in place of ending the reply
     hold_headers: float = 0
     gap: float = 0.001  # keeps chunks apart on the wire
+    poll: float = 0.01  # how often each reply looks at an Event; raise it for thousands of replies
 
 
 def json_reply(body, status=200, headers=None):
@@ -91,7 +92,7 @@ async def _play(script, request):
                 await asyncio.sleep(script.gap)
             elif isinstance(chunk, threading.Event):
                 while not chunk.is_set():
-                    await asyncio.sleep(0.01)
+                    await asyncio.sleep(script.poll)
             else:
                 await asyncio.sleep(chunk)
     except ConnectionError:

@@ -14,6 +14,8 @@ from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, chat, pool, processor_of
 from testkit.waiting import wait_for
 
+pytestmark = pytest.mark.usefixtures("grpcio_path")
+
 DUPLEX = "FULL_DUPLEX_STREAMED"
 MODES = ["NONE", "BUFFERED", "BUFFERED_PARTIAL", "STREAMED", DUPLEX]
 PAIRS = sorted(
@@ -43,7 +45,7 @@ def pods(run_for_module):
 
 
 @pytest.fixture(scope="module")
-def sidecar(run_for_module, pods):
+def sidecar(run_for_module, pods, grpcio_path):
     """It knows only the first pod, and Envoy both, so only a steered request is sure to reach the first."""
     return run_for_module(Sidecar({"pools": [pool(pods[0])], "models": [ALIAS]}, "--debug-headers"))
 
@@ -67,11 +69,11 @@ def test_a_mode_steers_edits_and_counts_as_far_as_it_can(
     sees_request, sees_response = request_mode != "NONE", response_mode != "NONE"
     model = "a" if sees_request else SERVED
     forged = {"x-gateway-destination-endpoint": pods[1].address, "x-extproc-tenant": "forged"}
-    for stream in (False, True, False, True):
-        reply = envoy.http.post(
-            "/v1/chat/completions", json=chat(model=model, stream=stream, max_tokens=7), headers=forged
-        )
-        line, received = sidecar.settled(reply), pods[0].received.pop()
+    streams = (False, True, False, True)
+    bodies = [chat(model=model, stream=stream, max_tokens=7) for stream in streams]
+    replies = [envoy.http.post("/v1/chat/completions", json=body, headers=forged) for body in bodies]
+    for stream, reply in zip(streams, replies, strict=True):
+        line, received = sidecar.settled(reply), pods[0].received.pop(0)
         assert (reply.status_code, line["outcome"], pods[1].received) == (200, "ok", [])
         assert (received.json["model"], received.headers["x-extproc-tenant"]) == (SERVED, "default")
 

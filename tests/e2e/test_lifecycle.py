@@ -19,6 +19,8 @@ from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, Up, chat, pool
 from testkit.waiting import wait_for
 
+pytestmark = pytest.mark.usefixtures("grpcio_path")
+
 PHASES = ("mid-upload", "just sent", "awaiting headers", "after headers", "mid-stream", "at [DONE]", "never")
 
 
@@ -96,7 +98,7 @@ def test_a_message_that_is_not_protobuf_ends_its_stream_and_leaves_nothing_open(
 def test_more_streams_than_envoys_default_breaker_allows_are_all_counted(run):
     pod, release = run(Pod()), threading.Event()
     generation = Generation("chat", "m", 1, 0, 1, wants_usage=True)
-    pod.script = Script([generation.opening(), release, generation.closing()])
+    pod.script = Script([generation.opening(), release, generation.closing()], poll=0.5)
     gateway = run(Up({"pools": [pool(pod)]}))
 
     async def hold_streams():
