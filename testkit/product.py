@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ from testkit.waiting import wait_for
 
 EXTPROC = (sys.executable, "-m", "extproc")
 ANY_PORT = "127.0.0.1:0"
+# For clients of plain HTTP, each of which would otherwise be slow to load the system's certificates.
+TRUST_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def pool(*pods, name="default", **settings):
@@ -34,7 +37,9 @@ def chat(content="Hello", model="m", **fields):
 
 
 def client_for(address, **options):
-    return httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False, **options)
+    return httpx.Client(
+        base_url=f"http://{address}", timeout=60, trust_env=False, verify=TRUST_NOBODY, **options
+    )
 
 
 def require_envoy():
@@ -111,7 +116,9 @@ class Sidecar:
         return lines[0]
 
     def samples(self, name, **labels):
-        families = text_string_to_metric_families(self.admin.get("/metrics").text)
+        # Parsing the whole page would take most of the time of a test that polls.
+        lines = [line for line in self.admin.get("/metrics").text.split("\n") if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))
         samples = (sample for family in families for sample in family.samples)
         return [
             sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()

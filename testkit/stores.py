@@ -5,11 +5,10 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
-import openai
 import psycopg
 
 from extproc.store.drivers import SQLITE_FILE, driver_for
-from testkit.product import EXTPROC, chat
+from testkit.product import EXTPROC, TRUST_NOBODY, chat
 from testkit.waiting import wait_for
 
 ENDED = ("completed", "failed", "expired", "cancelled")
@@ -36,11 +35,14 @@ class Store:
 
 def sdk(address, key="none"):
     """The official client, made to refuse any reply that does not match its types."""
+    import openai  # slow, and every run of the tests imports this module
+
     return openai.OpenAI(
         base_url=f"http://{address}/v1",
         api_key=key,
         admin_api_key=key,
         max_retries=0,
+        http_client=openai.DefaultHttpxClient(verify=TRUST_NOBODY),
         _strict_response_validation=True,
     )
 
