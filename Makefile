@@ -2,7 +2,7 @@ BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup demo test test-unit lint proto lock tools bench-setup bench bench-routing bench-batch soak fuzz
+.PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch soak fuzz
 
 setup: .venv/installed
 
@@ -25,6 +25,11 @@ test: setup
 
 test-unit: setup
 	$(BIN)/pytest tests/unit -m "not postgres" $(ARGS)
+
+# Against the vLLM at TEST_VLLM_ADDRESS, or else one that this installs and starts.
+test-vllm: setup
+	$(if $(TEST_VLLM_ADDRESS),,scripts/install-vllm)
+	$(BIN)/pytest tests/vllm --timeout 1200 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -60,6 +60,7 @@ class Faults:
     def __init__(self) -> None:
         self.internal: Counter[str] = Counter()  # our own bugs, by stage
         self.parse_failures: Counter[str] = Counter()  # bodies that we could not read, by reason
+        self.engine_controls: Counter[tuple[str, str]] = Counter()  # kept from a server, by name and action
 
     def report(self, stage: str) -> None:
         """Counts and logs the exception that is being handled."""

@@ -37,7 +37,7 @@ def chat(model="llama", **fields):
 
 def streamed_chat(model="llama"):
     """It asks for usage itself, so there is nothing to add to it or to hide from its response."""
-    return chat(model, stream=True, stream_options={"include_usage": True})
+    return chat(model, stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True})
 
 
 def large_chat(size):

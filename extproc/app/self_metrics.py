@@ -33,6 +33,13 @@ def add_self_metrics(context: AppContext, logs: LogWriter, budget: BodyBudget) -
     )
     export(
         registry,
+        "extproc_engine_controls_total",
+        "Engine controls that clients sent, and that were dropped or got their request refused.",
+        ("control", "action"),
+        lambda: list(context.faults.engine_controls.items()),
+    )
+    export(
+        registry,
         "extproc_internal_faults_total",
         "Unexpected errors in the sidecar.",
         ("stage",),

@@ -18,7 +18,7 @@ from extproc.exchange.exchange import Exchange, Mode
 from extproc.exchange.pipeline import Forward, RequestPipeline
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.endpoint import Endpoint
-from extproc.formats.jsonbytes import fields, remove_member, set_member, small_value, text
+from extproc.formats.jsonbytes import fields, remove_members, set_member, small_value, text
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.usage.ledger import LedgerEntryBuilder
@@ -179,8 +179,8 @@ class Sender:
     def _prepare(self, batch: Batch, body: bytes) -> tuple[bytes, str, bool]:
         """The body to send, its model, and whether it follows a response that one endpoint stores."""
         found = fields(body)
-        for name in found.keys() & {"stream", "stream_options", "background"}:
-            body = set_member(remove_member(body, name), name, b"null", add=False)  # it may be repeated
+        if live_only := found.keys() & {"stream", "stream_options", "background"}:
+            body = remove_members(body, *live_only)
         if batch.endpoint == "/v1/responses" and self._pipeline.config.current.batches.store_responses:
             body = set_member(body, "store", b"true")
         model = text(small_value(found.get("model")), 512)

@@ -282,7 +282,8 @@ class Requests(Section, frozen=True):
     max_buffered_bytes: Positive = 128 * MIB
     deadline_seconds: Seconds | None = None
     first_token_seconds: Seconds | None = None
-    continuous_usage: bool = False
+    continuous_usage: bool | None = None
+    allow_engine_fields: tuple[Name, ...] = ()
     default_max_tokens: Positive = 1024
 
 

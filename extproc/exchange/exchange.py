@@ -22,8 +22,10 @@ from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, Ending
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.response_tracker import ResponseTracker
+from extproc.exchange.screening import Screening
 from extproc.formats.apis import Api, canonical_path, find_api
 from extproc.formats.body_decoder import ResponseEdits
+from extproc.formats.engine_controls import find_in_head
 from extproc.formats.errors import error_for_any_sdk
 from extproc.formats.request import ParsedRequest
 from extproc.telemetry import Faults
@@ -49,6 +51,7 @@ class Phase(IntEnum):
 
 
 _NOTHING_PARSED = ParsedRequest()
+_NOT_SCREENED = Screening()
 _NO_EDITS = ResponseEdits()
 
 
@@ -84,6 +87,7 @@ class Exchange:
         self.request = _describe(method, self.path, self.api, headers, batch)
         is_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
         self.needs_json = self.api.takes_json and (config.enforcing or not is_opaque)
+        self.engine_controls = find_in_head(target, headers) if config.enforcing else ()
         self._arrived_at = clock()
         seconds = config.requests.deadline_seconds
         self.deadline = self._arrived_at + seconds if seconds and mode is Mode.STEER and not batch else None
@@ -91,6 +95,7 @@ class Exchange:
         # What the pipeline's steps add.
         self.principal = UNIDENTIFIED
         self.parsed = _NOTHING_PARSED
+        self.screening = _NOT_SCREENED
         self.reservation: LimitReservation | None = None
         self.placement = placement
         self.edits = _NO_EDITS

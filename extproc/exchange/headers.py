@@ -8,7 +8,7 @@ POOL = "x-extproc-pool"
 TENANT = "x-extproc-tenant"
 # Ours to set: a client's own copy never survives.
 OWNED = (DESTINATION, POOL, TENANT)
-CREDENTIALS = ("authorization", "x-api-key")
+CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 REQUEST_ID = "x-request-id"
 MODEL = "x-extproc-model"

@@ -19,9 +19,11 @@ from extproc.exchange.placement import Placement
 from extproc.exchange.resolver import Resolver
 from extproc.exchange.rewriting import HeaderChanges, rewrite_body, rewrite_headers
 from extproc.exchange.route import Route, RouteTarget
+from extproc.exchange.screening import engine_priority, screen
 from extproc.fleet.catalog import Catalog
-from extproc.fleet.engines import engine_named
+from extproc.fleet.engines import Engine, engine_named
 from extproc.fleet.registry import Fleet
+from extproc.formats.engine_controls import drop_fields
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.request import read_request
 from extproc.routing.admission import Admission
@@ -109,6 +111,7 @@ class RequestPipeline:
             return self._forward(exchange, source, body, None)
         if exchange.api.kind == "models":
             return self._answer(exchange)
+        self._screen(exchange)
 
         exchange.begin_waiting()
         async with source.while_wanted():
@@ -178,6 +181,16 @@ class RequestPipeline:
         exchange.answer(body)
         return LocalReply(body)
 
+    def _screen(self, exchange: Exchange) -> None:
+        """When enforcing, keeps the client's engine controls from the server."""
+        if exchange.config.enforcing:
+            exchange.screening = screen(
+                (*exchange.engine_controls, *exchange.parsed.engine_controls),
+                exchange.config.requests.allow_engine_fields,
+                engine_priority(exchange.principal.rules.priority, exchange.request.batch),
+                self.faults.engine_controls,
+            )
+
     async def _resolve(self, exchange: Exchange) -> Route:
         """Finds where the request may go."""
         api = exchange.api
@@ -234,6 +247,8 @@ class RequestPipeline:
         headers = rewrite_headers(
             exchange.principal.tenant,
             pick,
+            exchange.screening,
+            self._engine(exchange),
             replaces_credentials=exchange.credentials_are_ours,
             api_key=target.api_keys.get(pick.pool) if target and pick else exchange.config.upstream_api_key,
         )
@@ -241,18 +256,20 @@ class RequestPipeline:
         return Forward(headers, body)
 
     def _rewrite_body(self, exchange: Exchange, body: bytes, response_is_editable: bool) -> bytes:
-        lease = exchange.placement.lease
-        engine = lease.endpoint.engine if lease else self.catalog.engine_of(exchange.parsed.model)
         body, exchange.edits = rewrite_body(
-            body,
+            drop_fields(body, exchange.screening.dropped_fields),
             exchange.api,
             exchange.parsed,
             exchange.request.served_model,
-            engine_named(engine),
+            self._engine(exchange),
             exchange.config,
             response_is_editable,
         )
         return body
+
+    def _engine(self, exchange: Exchange) -> Engine:
+        lease = exchange.placement.lease
+        return engine_named(lease.endpoint.engine if lease else self.catalog.engine_of(exchange.parsed.model))
 
 
 def _invalid_json(error: InvalidJson) -> Refusal:

@@ -34,7 +34,7 @@ class ResponseTracker:
         keep_bytes: int,
     ) -> None:
         """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
-        self.parser = api.dialect.parser(parsed.choices_per_prompt)
+        self.parser = api.dialect.parser(parsed.choices_per_prompt, parsed.prompts)
         self.has_ended = False
         self._api = api
         self._parsed = parsed
@@ -170,6 +170,8 @@ class ResponseTracker:
             # A body that is held for editing may end in trailers, and a reply to those cannot carry it.
             if self._edits.alias and self._remaining_bytes is None:
                 self._object_end = ObjectEnd()
+        elif first == b"[":
+            self._decoder = JsonDecoder(self._api.dialect, self.parser, ResponseEdits())
         elif self._is_labelled_stream or (first and first in b"de:"):
             self._decoder = StreamDecoder(self._api.dialect, self.parser, self._edits)
         else:

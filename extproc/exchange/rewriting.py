@@ -5,10 +5,11 @@ from msgspec import Struct
 from extproc.config.schema import Config
 from extproc.domain.values import Pick
 from extproc.exchange import headers as names
+from extproc.exchange.screening import Screening
 from extproc.fleet.engines import Engine
 from extproc.formats.apis import Api
 from extproc.formats.body_decoder import ResponseEdits
-from extproc.formats.jsonbytes import InvalidJson
+from extproc.formats.jsonbytes import InvalidJson, set_member
 from extproc.formats.request import ParsedRequest, with_model, with_stream_options
 
 
@@ -18,11 +19,19 @@ class HeaderChanges(Struct, frozen=True):
 
 
 def rewrite_headers(
-    tenant: str, pick: Pick | None, *, replaces_credentials: bool, api_key: str | None
+    tenant: str,
+    pick: Pick | None,
+    screening: Screening,
+    engine: Engine,
+    *,
+    replaces_credentials: bool,
+    api_key: str | None,
 ) -> HeaderChanges:
     """Sets our own headers, whatever the client sent. `api_key` is lent only in place of credentials."""
     setting = {names.TENANT: names.header_text(tenant)}
-    removing = [*names.OWNED, "accept-encoding"]
+    removing = [*names.OWNED, "accept-encoding", *screening.dropped_headers]
+    if engine.priority_header and screening.priority is not None:
+        setting[engine.priority_header] = str(engine.priority_sign * screening.priority)
     if pick:
         setting[names.DESTINATION] = ",".join((pick.endpoint, *pick.fallbacks))
         setting[names.POOL] = pick.pool
@@ -44,29 +53,41 @@ def rewrite_body(
 ) -> tuple[bytes, ResponseEdits]:
     """Puts in the served name, and asks for usage. Gives the very same object if nothing changes.
 
-    Raises InvalidJson if the body is too irregular to take the served name.
+    Raises InvalidJson if the body is too irregular to take the served name or, when enforcing, our options.
     """
     alias = parsed.model if served_model != parsed.model else ""
     if alias:
         body = with_model(body, served_model)
-    options = _usage_options(api, parsed, engine, config) if response_is_editable else []
-    try:
-        asking = with_stream_options(body, *options) if options else body
-    except InvalidJson:  # too irregular to splice: the stream is counted by estimate
-        asking = body
+    if response_is_editable and parsed.stream and api.dialect.takes_stream_options:
+        try:
+            return _ask_for_usage(body, parsed, engine, _needs_running_counts(config, engine), alias)
+        except InvalidJson:
+            if config.enforcing:  # or a client could choose to be counted by estimate
+                raise
+    return body, ResponseEdits(alias)
+
+
+def _needs_running_counts(config: Config, engine: Engine) -> bool:
+    """A server that we do not recognise may refuse the option, so only the setting itself sends it there."""
+    setting = config.requests.continuous_usage
+    return config.enforcing and bool(engine.name) if setting is None else setting
+
+
+def _ask_for_usage(
+    body: bytes, parsed: ParsedRequest, engine: Engine, needs_running_counts: bool, alias: str
+) -> tuple[bytes, ResponseEdits]:
+    """Adds what we need and the client did not ask for."""
+    if needs_running_counts and engine.running_counts == "timings" and not parsed.wants_running_timings:
+        return set_member(body, "timings_per_token", b"true"), ResponseEdits(alias, hide_running_timings=True)
+    if engine.reports_usage_unasked:
+        return body, ResponseEdits(alias)
+    options = [] if parsed.wants_usage else ["include_usage"]
+    if needs_running_counts and not parsed.wants_running_usage:
+        options.append("continuous_usage_stats")
+    asking = with_stream_options(body, *options) if options else body
     if asking is body:
         return body, ResponseEdits(alias)
-    hide_usage = "include_usage" in options
-    # The client's own `continuous_usage_stats` did nothing until we added `include_usage`.
-    hide_running = "continuous_usage_stats" in options or (hide_usage and parsed.wants_running_usage)
-    return asking, ResponseEdits(alias, hide_usage, hide_running)
-
-
-def _usage_options(api: Api, parsed: ParsedRequest, engine: Engine, config: Config) -> list[str]:
-    """The members of `stream_options` that we need and the client did not set."""
-    if not (parsed.stream and api.dialect.takes_stream_options) or engine.reports_usage_unasked:
-        return []
-    options = [] if parsed.wants_usage else ["include_usage"]
-    if config.requests.continuous_usage and engine.supports_running_usage and not parsed.wants_running_usage:
-        options.append("continuous_usage_stats")
-    return options
+    # Adding `include_usage` wakes a `continuous_usage_stats` that the client set, or the engine's default.
+    woke_running_usage = parsed.wants_running_usage or engine.sends_running_usage_unasked
+    hide_running_usage = "continuous_usage_stats" in options or woke_running_usage
+    return asking, ResponseEdits(alias, "include_usage" in options, hide_running_usage)

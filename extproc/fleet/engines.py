@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import Literal
 
 from msgspec import Struct
 
@@ -26,7 +27,10 @@ class Engine(Struct, frozen=True):
     cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
-    supports_running_usage: bool = False  # it takes `continuous_usage_stats`, which others may refuse
+    running_counts: Literal["usage", "timings"] = "usage"  # the member that every event has, on request
+    sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
+    priority_header: str = ""
+    priority_sign: int = 1  # -1 where a lower number goes first
 
 
 ENGINES = (
@@ -38,7 +42,8 @@ ENGINES = (
         cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
         adapters="vllm:lora_requests_info",
-        supports_running_usage=True,
+        priority_header="x-vllm-priority",
+        priority_sign=-1,
     ),
     Engine(
         "sglang",
@@ -48,6 +53,7 @@ ENGINES = (
         cache_use=("sglang:token_usage",),
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
+        priority_header="x-override-priority",
     ),
     Engine(
         "llama.cpp",
@@ -55,6 +61,7 @@ ENGINES = (
         "llamacpp:requests_deferred",
         "llamacpp:requests_processing",
         reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
+        running_counts="timings",
     ),
     Engine(
         "tensorrt-llm",
@@ -63,10 +70,11 @@ ENGINES = (
         "trtllm_num_requests_running",
         cache_use=("trtllm_kv_cache_utilization",),
         cache_size=(("trtllm_kv_cache_tokens_per_block", "trtllm_kv_cache_max_blocks"),),
+        sends_running_usage_unasked=True,
     ),
 )
 _BY_NAME = {engine.name: engine for engine in ENGINES}
-_UNRECOGNISED = Engine("", "", "", "", supports_running_usage=True)
+_UNRECOGNISED = Engine("", "", "", "")
 
 _SAMPLE = re.compile(rb"(?:\{(.*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*+)"|\w+')

@@ -16,9 +16,10 @@ class ResponseEdits(Struct, frozen=True):
     alias: str = ""
     hide_usage: bool = False
     hide_running_usage: bool = False
+    hide_running_timings: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.alias or self.hide_usage or self.hide_running_usage)
+        return bool(self.alias or self.hide_usage or self.hide_running_usage or self.hide_running_timings)
 
 
 class BodyDecoder(ABC):

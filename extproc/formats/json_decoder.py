@@ -1,4 +1,4 @@
-"""Reads a reply that is one JSON object.
+"""Reads a reply that is one JSON object, or an array of them.
 
 Past a size limit only its two ends are kept. A reply that large is one long array, such as embeddings, and
 its model and usage stand before or after it. Only usage is also looked for in between: vLLM puts it after the
@@ -7,9 +7,11 @@ choices and before the prompt's log probabilities.
 
 import re
 
+from msgspec import Raw
+
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
-from extproc.formats.jsonbytes import InvalidJson
+from extproc.formats.jsonbytes import InvalidJson, decode
 from extproc.formats.response_parser import ResponseParser
 
 MAX_WHOLE_BYTES = 4 * 1024 * 1024
@@ -17,7 +19,8 @@ END_BYTES = 16 * 1024
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _AFTER_ARRAY = re.compile(rb'\]\s*,(?=\s*")')
-_USAGE = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
+_ARRAY_START = re.compile(rb"\s*\[")
+_COUNTS = re.compile(rb'"(usage|timings)"\s*:\s*\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
 
 
 class ObjectEnd:
@@ -47,16 +50,18 @@ class JsonDecoder(BodyDecoder):
         self._editing = bool(edits.alias)
         self._kept = bytearray()
         self._oversize = False
-        self._passed_usage = b""
+        self._generates_text = dialect.generates_text
+        # By name, the members with counts that an oversize body has had. None stands for several that differ.
+        self._passed_counts: dict[bytes, bytes | None] = {}
 
     def feed(self, chunk: bytes) -> bytes:
         self._kept += chunk
         released = b""
         if self._oversize or len(self._kept) > MAX_WHOLE_BYTES:
-            for match in _USAGE.finditer(self._kept):
-                self._passed_usage = match[0]
+            self._note_passing_counts()
             released = bytes(self._kept[:-END_BYTES])
             del self._kept[:-END_BYTES]
+            self._measure(released)
             if not self._oversize:
                 self._oversize = True
                 released = self._read_start(released)
@@ -65,18 +70,41 @@ class JsonDecoder(BodyDecoder):
     def finish(self) -> bytes:
         kept = bytes(self._kept)
         self._kept.clear()
+        parser = self.parser
         edited = self._read_end(kept) if self._oversize else self._read(kept)
-        if self._passed_usage and not self.parser.usage_reports:
-            self._read(b"{%s}" % self._passed_usage)
-        if edited is None or (self._oversize and not self.parser.usage_reports):
+        if self._oversize:
+            self._read_passed_counts()
+        if edited is None or (self._oversize and not parser.usage_reports):
             self.problem = self.problem or ("oversize" if self._oversize else "invalid_json")
-        if not self.parser.usage_reports:
-            self._estimate_output(self._find_text(kept))
-        self.parser.note_whole_body()
+        parser.note_whole_body()
+        if not parser.usage_reports or parser.partial_counts():
+            self._measure(kept)
         return (edited or kept) if self._editing else b""
+
+    def _measure(self, data: bytes) -> None:
+        if self._generates_text:
+            self._estimate_output(self._find_text(data))
+
+    def _note_passing_counts(self) -> None:
+        for match in _COUNTS.finditer(self._kept):
+            name = bytes(match[1])
+            member = bytes(match[0])
+            if self._passed_counts.setdefault(name, member) != member:
+                self._passed_counts[name] = None  # one may be the client's own, which a reply can echo
+
+    def _read_passed_counts(self) -> None:
+        parser = self.parser
+        if not parser.usage_reports:
+            self._read(b"{%s}" % b",".join(filter(None, self._passed_counts.values())))
+        # llama.cpp counts only the first choice, and we have not seen how the others ended.
+        if b"timings" in self._passed_counts and parser.prompts * parser.choices_per_prompt > 1:
+            parser.note_missed("input", "output")
 
     def _read(self, document: bytes) -> bytes | None:
         try:
+            if _ARRAY_START.match(document):
+                self.parser.read_list([bytes(reply) for reply in decode(document, list[Raw])])
+                return document
             self.parser.read(document)
             return self._restore_alias(document) if self._alias else document
         except InvalidJson:
@@ -87,6 +115,9 @@ class JsonDecoder(BodyDecoder):
 
     def _read_start(self, start: bytes) -> bytes:
         """Reads the members before the first array, as an object of their own."""
+        if _ARRAY_START.match(start):
+            self.parser.note_missed("input", "output")
+            return start
         cut = start.find(b"[", 0, END_BYTES) + 1
         edited = self._read(start[:cut] + b"]}")
         return edited[:-2] + start[cut:] if edited else start

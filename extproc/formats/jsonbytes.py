@@ -107,15 +107,18 @@ def set_member(data: bytes, key: str, value: bytes, *, add: bool = True) -> byte
     return value.join([*kept, view[position:]])
 
 
-def remove_member(data: bytes, key: str) -> bytes:
+def remove_members(data: bytes, *keys: str) -> bytes:
+    """Takes out every occurrence of these top-level keys. Gives the very same object if there is none."""
     located = members(data)
+    if not any(member.key in keys for member in located):
+        return data
+    view = memoryview(data)
+    kept: list[memoryview] = []
     for index, member in enumerate(located):
-        if member.key != key:
-            continue
-        if index:
-            return data[: located[index - 1].end] + data[member.end :]
-        return data[: member.key_start] + data[located[1].key_start if located[1:] else member.end :]
-    return data
+        if member.key not in keys:
+            start = located[index - 1].end if kept else member.key_start  # with its comma, unless it is first
+            kept.append(view[start : member.end])
+    return b"".join([view[: located[0].key_start], *kept, view[located[-1].end :]])
 
 
 class _CountedKey(str):

@@ -11,6 +11,7 @@ from msgspec import Raw, Struct
 
 from extproc.formats.dialect import OUTPUT_LIMIT_KEYS, Dialect
 from extproc.formats.dialects.chat import PLAIN
+from extproc.formats.engine_controls import SentControl, find_in_body
 from extproc.formats.jsonbytes import (
     MAX_SMALL_VALUE_BYTES,
     InvalidJson,
@@ -49,6 +50,7 @@ class ParsedRequest(Struct, kw_only=True):
     stream: bool = False
     wants_usage: bool = False
     wants_running_usage: bool = False
+    wants_running_timings: bool = False
     choices_per_prompt: int = 1
     prompts: int = 1
     max_tokens: int | None = None
@@ -58,6 +60,7 @@ class ParsedRequest(Struct, kw_only=True):
     previous_response_id: str = ""
     background: bool = False
     chooses_id: bool = False  # vLLM lets a request name its own response
+    engine_controls: tuple[SentControl, ...] = ()
     parameters: dict[str, Any] = {}
 
     @property
@@ -80,6 +83,7 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         stream=_flag(small_value(found.get("stream"))),
         wants_usage=_flag(options.get("include_usage")),
         wants_running_usage=_flag(options.get("continuous_usage_stats")),
+        wants_running_timings=small_value(found.get("timings_per_token")) is True,
         choices_per_prompt=_count(settings.get("n", 1)) or 1,
         prompts=_count_prompts(found.get("prompt")),
         max_tokens=_output_limit(settings, dialect),
@@ -89,6 +93,7 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         previous_response_id=text(small_value(found.get("previous_response_id"))),
         background=_flag(small_value(found.get("background"))),
         chooses_id="request_id" in found,
+        engine_controls=find_in_body(found, dialect.name),
         parameters={key: value for key, value in settings.items() if _is_plain_number(value)},
     )
 

@@ -2,13 +2,19 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from extproc.domain.values import Refusal, Usage
-from extproc.formats.jsonbytes import text
+from extproc.formats.jsonbytes import InvalidJson, text
 
 MAX_TOKENS = 10**9
 MAX_CHOICES = 1024
+MAX_LISTED_REPLIES = 4096
+# How llama.cpp's error begins when it cannot parse what the model has written, which it may quote in full.
+_ERRORS_AFTER_GENERATING = ("Failed to parse input at pos", "The model produced output")
 
 # A usage object's valid counts, under our own names.
 TokenCounts = dict[str, int]
@@ -22,8 +28,9 @@ class ResponseParser(ABC):
     # The member of an event that wraps the reply, and so holds its `model`.
     envelope: ClassVar[str] = ""
 
-    def __init__(self, choices_per_prompt: int = 1) -> None:
+    def __init__(self, choices_per_prompt: int = 1, prompts: int = 1) -> None:
         self.choices_per_prompt = choices_per_prompt
+        self.prompts = prompts
         self.response_id = ""
         self.model = ""
         self.finish_reasons: dict[int, str] = {}
@@ -31,6 +38,14 @@ class ResponseParser(ABC):
         self.saw_last_event = False  # the stream's last event has come
         self.error: tuple[str, str] | None = None  # type and code
         self.usage_reports = 0  # how many times usage has come
+        self.failed_after_generating = False  # the error came when the work had been done
+        self.has_uncounted_text = False  # a stream has gone on since its latest counts
+        # The member that had counts in the latest event, if that was about a choice still being written.
+        self.running_member = ""
+        # Such members by choice, as `,"name":{...}`. They are decoded only when the counts are needed.
+        self.unread_running: dict[bytes, bytes] = {}
+        self._listed: Counter[str] = Counter()
+        self._missed: set[str] = set()
 
     @abstractmethod
     def read(self, document: bytes) -> bool:
@@ -52,14 +67,43 @@ class ResponseParser(ABC):
         self.saw_finish_reason = True
         self.saw_last_event = True
 
+    def read_list(self, replies: Sequence[bytes]) -> None:
+        """Takes a body that is an array, with a reply for each prompt, choice or document."""
+        if len(replies) < self.prompts:  # as when a reranker gives only the best
+            self.note_missed("input")
+        if len(replies) > MAX_LISTED_REPLIES:
+            self.note_missed("input", "output")
+        for reply in replies[:MAX_LISTED_REPLIES]:
+            parser = type(self)()
+            with suppress(InvalidJson):
+                parser.read(reply)
+            self.note_identity(parser.response_id, parser.model)
+            self.usage_reports += parser.usage_reports
+            self._listed.update(parser.counts())
+            if not parser.usage_reports:
+                self.note_missed("input", "output")
+
+    def note_missed(self, *names: str) -> None:
+        """These counts cover only a part of the request, whatever else is read."""
+        self._missed.update(names)
+
+    def partial_counts(self) -> set[str]:
+        """Which of `input` and `output` may be less than was used, even though the server gave a figure."""
+        was_stopped = self.error and not self.saw_finish_reason  # perhaps long after its latest counts
+        return self._missed | ({"output"} if was_stopped or self.has_uncounted_text else set())
+
     def usage(self, input_estimate: int, output_estimate: int) -> Usage:
-        """What was reported, with estimates in the gaps. A reported 0 is a value."""
-        counts = self.counts()
-        complete = "input" in counts and (
-            "output" in counts or (self.saw_finish_reason and not output_estimate)
-        )
+        """What was reported, with estimates for what is missing or partial. A reported 0 is a value."""
+        counts = self._listed or self.counts()
+        partial = self.partial_counts()
+        has_no_output = self.saw_finish_reason and not output_estimate
+        complete = "input" in counts and ("output" in counts or has_no_output) and not partial
         input_tokens = counts.get("input", input_estimate)
         output_tokens = counts.get("output", output_estimate)
+        if "input" in partial:
+            input_tokens = max(input_tokens, input_estimate)
+        if "output" in partial:
+            output_tokens = max(output_tokens, output_estimate)
         cached = counts.get("cached_input")
         reasoning = counts.get("reasoning")
         return Usage(
@@ -85,6 +129,7 @@ class ResponseParser(ABC):
     def note_error(self, error: object) -> None:
         """Keeps the type and code. The message may quote the prompt."""
         details = error if isinstance(error, dict) else {}
+        self.failed_after_generating |= text(details.get("message")).startswith(_ERRORS_AFTER_GENERATING)
         code = details.get("code")
         kind = text(details.get("type"), 64)
         self.error = (kind or "error", text(str(code) if isinstance(code, int) else code, 64) or kind)

@@ -1,18 +1,25 @@
 """Reads a reply of server-sent events. This is the per-token path: most chunks are only searched."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from extproc.domain.values import Refusal
 from extproc.formats import sse
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
-from extproc.formats.jsonbytes import InvalidJson, remove_member
+from extproc.formats.jsonbytes import InvalidJson, remove_members
 from extproc.formats.response_parser import ResponseParser
 
 _MODEL_KEY = b'"model"'
 _MODEL_MEMBER = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*+"')
 _MAX_TEMPLATE_BYTES = 2048
+# Cuts events around their running counts, where those are the last member, as every engine writes them.
+_SPLIT_AT_RUNNING = {
+    name: re.compile(rb'(,"%s":\{(?:[^{}]++|\{[^{}]*+\})*+\})(?=\}\n\n)' % name.encode()).split
+    for name in ("usage", "timings")
+}
+_find_choice_index = re.compile(rb'"index":(\d{1,3})[,}]').search
 
 
 class _AliasTemplate(NamedTuple):
@@ -33,6 +40,9 @@ class StreamDecoder(BodyDecoder):
         self._find_text = dialect.streamed_text.findall
         self._find_marker = parser.marker.search
         self._has_events = False
+        self._split_at_running: Callable[[bytes], list[bytes]] | None = None
+        self._hides_running = False
+        self._counted_output = 0  # the estimate of the output, when counts last came
         self._template: _AliasTemplate | None = None
         self._inside_event = False  # the client has the start of an event and not its end
 
@@ -66,21 +76,44 @@ class StreamDecoder(BodyDecoder):
         return rest + self.parser.error_ending(refusal)
 
     def _read(self, whole: bytes) -> bytes:
-        if self._has_events and not self.parser.saw_last_event and not self._is_marked(whole):
-            models = whole.count(_MODEL_KEY) if self._alias else 0
-            like = self._template
-            if not models:
-                self._estimate_output(self._find_text(whole))
+        edited = self._skim(whole)
+        if edited is None:
+            try:
+                events = sse.split_events(whole)
+                edited = b"".join([self._skim(event) or self._read_event(event) for event in events])
+            except Exception:  # a fault of ours must not cost the client its bytes
+                self.problem = "fault"
                 return whole
-            if models == 1 and like and (whole.startswith(like.start) or whole.endswith(like.end)):
-                self._estimate_output(self._find_text(whole))
-                return whole.replace(like.old, like.new)
-        try:
-            edited = b"".join([self._read_event(event) for event in sse.split_events(whole)])
-        except Exception:  # a fault of ours must not cost the client its bytes
-            self.problem = "fault"
-            return whole
-        return whole if edited == whole else edited
+            if edited == whole:
+                edited = whole
+        self.parser.has_uncounted_text = self.output_estimate > self._counted_output
+        return edited
+
+    def _skim(self, events: bytes) -> bytes | None:
+        """Measures and edits events without decoding them. None if one of them has to be decoded."""
+        if not self._has_events or self.parser.saw_last_event:
+            return None
+        # Each second piece is an event's running counts.
+        pieces = self._split_at_running(events) if self._split_at_running else ()
+        bare = b"".join(pieces[::2]) if len(pieces) > 1 else events
+        if self._is_marked(bare):
+            return None
+        out = bare if self._hides_running else events
+        if self._alias and (models := out.count(_MODEL_KEY)):
+            like = self._template
+            if not (models == 1 and like and (out.startswith(like.start) or out.endswith(like.end))):
+                return None
+            out = out.replace(like.old, like.new)
+        for at in range(1, len(pieces), 2):
+            before = pieces[at - 1]
+            index = _find_choice_index(before, before.rfind(b"\n") + 1)
+            if index is None:
+                return None
+            self.parser.unread_running[index[1]] = pieces[at]
+        self._estimate_output(self._find_text(bare))
+        if bare is not events:
+            self._counted_output = self.output_estimate
+        return out
 
     def _is_marked(self, events: bytes) -> bool:
         return b"[DONE]" in events or b"error" in events or self._find_marker(events) is not None
@@ -94,17 +127,33 @@ class StreamDecoder(BodyDecoder):
             if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):
                 # Even an event that will not decode shows that this is a stream of ours, cut short.
                 self._has_events |= data.startswith(b"{")
-                usage_only = self.parser.read(data)
+                usage_only = self._parse(data)
                 if usage_only and self._edits.hide_usage:
                     return sse.without_event(event)
                 if self._edits.hide_running_usage and not usage_only:
-                    edited = remove_member(edited, "usage")
+                    edited = remove_members(edited, "usage")
+                if self._edits.hide_running_timings and self.parser.running_member == "timings":
+                    edited = remove_members(edited, "timings")
             if self._alias and _MODEL_KEY in data:
+                unaliased = sse.with_data(event, data, edited)
                 edited = self._restore_alias(edited)
-                self._learn_template(event, edited)
+                self._learn_template(unaliased, edited)
         except InvalidJson:
             self.problem = self.problem or "invalid_json"
         return event if edited is data else sse.with_data(event, data, edited)
+
+    def _parse(self, data: bytes) -> bool:
+        """Says if the event holds nothing but usage. Learns from it how to skim those that follow."""
+        parser = self.parser
+        reports = parser.usage_reports
+        usage_only = parser.read(data)
+        if parser.usage_reports > reports:
+            self._counted_output = self.output_estimate
+        if member := parser.running_member:
+            hidden = {"usage": self._edits.hide_running_usage, "timings": self._edits.hide_running_timings}
+            self._split_at_running = _SPLIT_AT_RUNNING[member]
+            self._hides_running = hidden[member]
+        return usage_only
 
     def _learn_template(self, event: bytes, edited: bytes) -> None:
         if len(event) < _MAX_TEMPLATE_BYTES and event.count(_MODEL_KEY) == 1:

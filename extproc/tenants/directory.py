@@ -158,7 +158,8 @@ def _named_tenant(header: str) -> str:
 def _offered_keys(headers: Mapping[str, str]) -> list[str]:
     scheme, _, token = headers.get("authorization", "").strip().partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
-    return [key for key in (bearer.strip(), headers.get("x-api-key", "").strip()) if key]
+    offered = (bearer, headers.get("x-api-key", ""), headers.get("api-key", ""))  # the last is Azure's
+    return list(filter(None, map(str.strip, offered)))
 
 
 def _unauthorised(code: str, message: str) -> Refusal:

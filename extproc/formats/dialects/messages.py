@@ -45,8 +45,8 @@ class MessagesParser(ResponseParser):
     marker = re.compile(rb'"(?:message_(?:start|delta|stop)|error)"')
     envelope = "message"
 
-    def __init__(self, choices_per_prompt: int = 1) -> None:
-        super().__init__(choices_per_prompt)
+    def __init__(self, choices_per_prompt: int = 1, prompts: int = 1) -> None:
+        super().__init__(choices_per_prompt, prompts)
         self._latest: TokenCounts = {}
 
     def read(self, document: bytes) -> bool:
@@ -61,6 +61,8 @@ class MessagesParser(ResponseParser):
         if counts := pick_counts(message.usage, _USAGE):
             if event.type == "message_start":
                 counts.pop("output", None)  # a placeholder: nothing has been generated yet
+                if not any(counts.values()):  # likewise, since no prompt is empty
+                    counts.clear()
             self.usage_reports += 1
             self._latest.update(counts)
         return False

@@ -40,8 +40,8 @@ class ResponsesParser(ResponseParser):
     marker = re.compile(rb'"(?:response"\s*:|error")')
     envelope = "response"
 
-    def __init__(self, choices_per_prompt: int = 1) -> None:
-        super().__init__(choices_per_prompt)
+    def __init__(self, choices_per_prompt: int = 1, prompts: int = 1) -> None:
+        super().__init__(choices_per_prompt, prompts)
         self._counts: TokenCounts = {}
 
     def read(self, document: bytes) -> bool:
@@ -55,7 +55,8 @@ class ResponsesParser(ResponseParser):
         if status in _FINAL_STATUSES:
             details = response.incomplete_details
             self.note_finish((details.get("reason") if isinstance(details, dict) else None) or status)
-        if counts := openai_counts(response.usage):
+        is_placeholder = status in ("queued", "in_progress")  # some servers begin with zeros
+        if not is_placeholder and (counts := openai_counts(response.usage)):
             self.usage_reports += 1
             self._counts.update(counts)
         return False

@@ -25,6 +25,7 @@ from testkit.chat import (
 from testkit.simulated_envoy import BUFFERED, DESTINATION, DUPLEX, MODES, NONE, PARTIAL, STREAMED
 from testkit.stream import OTHER_POD, POD, running
 
+ASKING_FOR_USAGE = chat(stream=True, stream_options={"include_usage": True})
 PICKS_BY_BODY = (BUFFERED, PARTIAL, DUPLEX)
 SHOWS_WHOLE_RESPONSE = (STREAMED, BUFFERED, DUPLEX)
 TWO_MODELS = {POD: ["llama"], OTHER_POD: ["qwen"]}
@@ -186,7 +187,7 @@ async def test_a_streamed_request_is_held_to_ask_for_usage_only_if_it_has_a_leng
         await envoy.request_body(body[:50])
         assert envoy.upstream.body == (b"" if has_length else body[:50])
         await envoy.request_body(body[50:], end=True)
-        assert json.loads(envoy.upstream.body) == json.loads(streamed_chat() if has_length else body)
+        assert json.loads(envoy.upstream.body) == json.loads(ASKING_FOR_USAGE if has_length else body)
         await envoy.respond(events(usage=has_length))
         assert envoy.client.body == b"".join(events(usage=False))
         assert tokens_of(rig.only_outcome()) == (
@@ -323,6 +324,6 @@ async def test_meter_only_counts_an_open_response_against_the_pod_that_envoy_cho
     async with running({"meterOnly": True}) as rig:
         envoy = rig.open()
         await envoy.request(chat(stream=True))
-        assert json.loads(envoy.upstream.body) == json.loads(streamed_chat())
+        assert json.loads(envoy.upstream.body) == json.loads(ASKING_FOR_USAGE)
         await envoy.response_headers(served_by=POD)
         assert rig.leases == {POD: 1}

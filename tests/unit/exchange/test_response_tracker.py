@@ -114,7 +114,7 @@ def test_wrongly_typed_usage_counts_as_missing(wrong):
 
 
 def test_a_reported_zero_is_not_replaced_by_an_estimate():
-    watched, _ = watch([events(delta("a", usage=usage(0, 0)), delta("b"))], end=False)
+    watched, _ = watch([events(delta("a", usage=usage(0, 0)))], end=False)
     assert (watched.usage(), watched.ending()[0]) == (Usage(0, 0), "aborted")
 
 

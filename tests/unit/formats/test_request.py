@@ -10,7 +10,7 @@ from extproc.config import Config
 from extproc.exchange.rewriting import rewrite_body
 from extproc.fleet.engines import engine_named
 from extproc.formats.apis import DIALECTS, canonical_path, find_api
-from extproc.formats.jsonbytes import InvalidJson, fields, members, remove_member, set_member
+from extproc.formats.jsonbytes import InvalidJson, fields, members, remove_members, set_member
 from extproc.formats.request import TOKENS_PER_MEDIA_ITEM, read_request, repeats_model
 
 KEYS = st.sampled_from(["model", "a", 'mo"del', "é", ""])
@@ -44,10 +44,8 @@ def test_splicing_agrees_with_the_standard_library_and_keeps_other_bytes(pairs, 
     replaced = [(key, "new" if key == "model" else value) for key, value in pairs]
     assert set_member(body, "model", b'"new"', add=False) == spell(replaced)
     assert canonical(json.loads(set_member(body, "added", b"1"))) == canonical(dict(pairs) | {"added": 1})
-    if [key for key, _ in pairs].count("a") == 1:
-        assert canonical(json.loads(remove_member(body, "a"))) == canonical(
-            {k: v for k, v in pairs if k != "a"}
-        )
+    kept = [(key, value) for key, value in pairs if key not in ("a", "model")]
+    assert canonical(json.loads(remove_members(body, "a", "model"))) == canonical(dict(kept))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""Our counts against vLLM's own, on every API, with keys, prices and limits on."""
+
+import pytest
+
+from testkit.billing import STORY, BillingGateway, is_close, messages
+from testkit.waiting import wait_for
+
+TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
+CHINESE = "请讲一个关于灯塔守护人的故事，他每天晚上都点亮那盏灯，等待远方的船只平安归来。" * 4
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+
+
+def request_for(path, tokens, text=STORY):
+    return {
+        CHAT: {"messages": messages(text), "max_tokens": tokens, "ignore_eos": True},
+        COMPLETIONS: {"prompt": text, "max_tokens": tokens, "ignore_eos": True},
+        RESPONSES: {"input": text, "max_output_tokens": tokens, "ignore_eos": True},
+        MESSAGES: {"messages": messages(text), "max_tokens": tokens},
+    }[path] | {"temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def gateway(run_for_module, vllm):
+    return run_for_module(BillingGateway(vllm, vllm.model))
+
+
+@pytest.fixture
+def used(vllm):
+    """Gives the prompt and output tokens that vLLM has counted since the test began."""
+    before = vllm.tokens_used()
+
+    def since():
+        wait_for(lambda: vllm.tokens_used() != before, what="vLLM to count the request")
+        return tuple(now - then for now, then in zip(vllm.tokens_used(), before, strict=True))
+
+    return since
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
+def test_a_finished_request_is_billed_what_vllm_counted(gateway, used, path, stream):
+    reply = gateway.post(path, request_for(path, 16) | {"stream": stream})
+    assert gateway.usage_of(reply) == (*used(), "reported")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (COMPLETIONS, {"prompt": ["a", "The lighthouse stood on a rock. " * 10]}),
+        (COMPLETIONS, {"prompt": list(range(100, 160))}),
+        (COMPLETIONS, {"echo": True}),
+        (CHAT, {"tools": [TOOL], "tool_choice": "required", "ignore_eos": False}),
+    ],
+    ids=["several prompts", "token ids", "echo", "tool call"],
+)
+def test_other_forms_of_request_are_billed_what_vllm_counted(gateway, used, path, fields, stream):
+    reply = gateway.post(path, request_for(path, 8) | fields | {"stream": stream})
+    assert gateway.usage_of(reply) == (*used(), "reported")
+
+
+def test_several_choices_pay_for_their_prompt_once(gateway, used):
+    reply = gateway.post(CHAT, request_for(CHAT, 8) | {"n": 3, "stream": True})
+    prompts, output = used()
+    assert gateway.usage_of(reply) == (prompts // 3, output, "reported")
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_running_usage_does_not_reach_a_client_that_did_not_ask(gateway, path):
+    reply = gateway.post(path, request_for(path, 8) | {"stream": True})
+    assert reply.text.count("data: {") >= 8
+    assert "prompt_tokens" not in reply.text
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "fields"),
+    [
+        (CHAT, STORY, {}),
+        (CHAT, CHINESE, {}),
+        (CHAT, STORY, {"stream_interval": 1000}),
+        (COMPLETIONS, STORY, {}),
+        (COMPLETIONS, STORY * 20, {"echo": True}),
+        (COMPLETIONS, STORY, {"stop": ["x" * 500]}),
+    ],
+    ids=["chat", "Chinese", "chunks held back", "completions", "echo", "text held back"],
+)
+def test_an_abandoned_stream_is_exact_where_vllm_has_running_usage(gateway, used, path, text, fields):
+    reply, _ = gateway.abandon(path, request_for(path, 500, text) | fields, events=20)
+    prompt, output = used()
+    billed_prompt, billed_output, source = gateway.usage_of(reply)
+    assert (billed_prompt, source) == (prompt, "reported")
+    assert output - 4 <= billed_output <= output < 40  # vLLM makes a few more before it hears of the hang-up
+
+
+@pytest.mark.parametrize("text", [STORY, CHINESE], ids=["English", "Chinese"])
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_an_abandoned_stream_is_a_close_estimate_elsewhere(gateway, used, path, text):
+    reply, _ = gateway.abandon(path, request_for(path, 500, text), events=20)
+    prompt, output = used()
+    billed_prompt, billed_output, source = gateway.usage_of(reply)
+    assert source == "estimated"
+    assert is_close(billed_prompt, prompt)
+    assert is_close(billed_output, output)
