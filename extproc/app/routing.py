@@ -2,6 +2,7 @@
 
 from extproc.app.context import AppContext
 from extproc.app.routing_metrics import add_routing_metrics
+from extproc.fleet.canary import CanarySender
 from extproc.fleet.probes import Prober
 from extproc.routing.admission import Admission
 from extproc.routing.replication.interface import NO_REPLICATION
@@ -22,6 +23,7 @@ def build_routing(context: AppContext) -> tuple[Router, Admission]:
         prober = Prober(context.config, fleet, context.http, router, NO_REPLICATION)
     admission = Admission(context.config, router)
     context.lifecycle.spawn(prober.run)
+    context.lifecycle.spawn(CanarySender(context.config, context.http, router.watchdog).run)
     context.lifecycle.add_readiness_check(
         lambda: "" if all(endpoint.probed for endpoint in fleet.endpoints) else "endpoints are being probed"
     )

@@ -32,6 +32,10 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
             totals[endpoint.pool, endpoint.address] += count
         return totals.items()
 
+    def problems() -> Samples:
+        found = {(each.pool, each.address): router.status(each).problem for each in fleet.endpoints}
+        return [((*endpoint, problem), 1) for endpoint, problem in found.items() if problem]
+
     def for_each(name: str, help: str, read: Callable[[Endpoint], float]) -> None:
         def samples() -> Samples:
             return {(each.pool, each.address): read(each) for each in fleet.endpoints}.items()
@@ -47,7 +51,7 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
     )
     for_each(
         "extproc_endpoint_full",
-        "1 while an endpoint's engine is queueing requests, or it is at the configured cap.",
+        "1 while an endpoint's engine queues requests or turns them away, or is at the configured cap.",
         lambda endpoint: router.status(endpoint).full,
     )
     for_each(
@@ -60,6 +64,13 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
         "Times that an endpoint was ejected for failing.",
         lambda endpoint: router.status(endpoint).ejections,
     )
+    for_each(
+        "extproc_endpoint_turned_away_total",
+        "Requests that an endpoint answered with 429 or, when full, 503, or that Envoy retried elsewhere.",
+        lambda endpoint: router.status(endpoint).turned_away,
+    )
+    help = "1 for the reason that an endpoint is out or gets few requests. A sound one has no series."
+    export(context.metrics, "extproc_endpoint_problem", help, ("pool", "endpoint", "reason"), problems)
     for_each(
         "extproc_endpoint_load_known",
         "1 while there is a fresh reading of a known engine's metrics from an endpoint.",

@@ -45,6 +45,7 @@ class Pick(Struct, frozen=True):
     matched_tokens: int = 0
     considered: int = 1
     candidates: tuple[Candidate, ...] = ()  # the cheapest few, the winner first
+    was_ignored: bool = False  # Envoy says that it never tried the endpoint
 
 
 class Request(Struct, frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ class EngineLoad(Struct, frozen=True, kw_only=True):
     cache_tokens: int | None = None
     adapters: frozenset[str] = frozenset()  # LoRA adapters in use
     max_adapters: int | None = None
+    asleep: bool = False  # it has put its weights away, and would hang on a request
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +48,8 @@ class Endpoint:
     models: dict[str, ModelCard] = field(default_factory=dict)  # from /v1/models; adapters have a `parent`
     load: EngineLoad | None = None
     probed: bool = False  # the first probe has ended, well or badly
+    is_reachable: bool | None = None  # whether the last probe could connect; None if that is unclear
+    asleep: bool = False  # as it last said
     server: str = field(init=False)  # see server_of
 
     def __post_init__(self) -> None:
@@ -54,7 +57,7 @@ class Endpoint:
 
     @property
     def takes_requests(self) -> bool:
-        return not self.cordoned
+        return not (self.cordoned or self.asleep)
 
     def fresh_load(self, now: float) -> EngineLoad | None:
         """The last reading, unless it is stale. None means unknown, which is neither idle nor full."""

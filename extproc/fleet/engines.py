@@ -26,6 +26,7 @@ class Engine(Struct, frozen=True):
     cache_info: tuple[str, ...] = ()  # a metric, and those of its labels whose product is the cache's size
     cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
+    awake: tuple[str, ...] = ()  # a metric, and the label of its series that is 0 while the engine sleeps
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
     running_counts: Literal["usage", "timings"] = "usage"  # the member that every event has, on request
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
@@ -42,6 +43,7 @@ ENGINES = (
         cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
         adapters="vllm:lora_requests_info",
+        awake=("vllm:engine_sleep_state", 'sleep_state="awake"'),
         priority_header="x-vllm-priority",
         priority_sign=-1,
     ),
@@ -100,6 +102,7 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
                 cache_tokens=_cache_tokens(page, engine),
                 adapters=adapters,
                 max_adapters=max_adapters,
+                asleep=_is_asleep(page, engine),
             )
     return None
 
@@ -123,6 +126,13 @@ def _adapters(page: bytes, engine: Engine) -> tuple[frozenset[str], int | None]:
     names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"
     slots = int(_number(labels.get("max_lora", "")) or 0)
     return frozenset(filter(None, map(str.strip, names.split(",")))), slots or None
+
+
+def _is_asleep(page: bytes, engine: Engine) -> bool:
+    if not engine.awake:
+        return False
+    name, label = engine.awake
+    return any(value == 0 and label.encode() in labels for labels, value in _samples(page, name))
 
 
 def _values(page: bytes, name: str) -> list[float]:

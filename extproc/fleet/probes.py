@@ -1,6 +1,7 @@
 """Asks each endpoint which models it serves and how loaded it is."""
 
 import asyncio
+import errno
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import aiohttp
 import msgspec
 import structlog
 
-from extproc.config import LiveConfig
+from extproc.config import Config, LiveConfig
 from extproc.fleet.endpoint import Endpoint, EngineLoad, ModelCard
 from extproc.fleet.engines import ENGINES, read_load
 from extproc.fleet.registry import Fleet
@@ -21,6 +22,7 @@ IDLE_INTERVAL_SECONDS = 2
 MODELS_INTERVAL_SECONDS = 10
 RETRY_SECONDS = 1
 TIMEOUT_SECONDS = 3
+CONNECT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2)
 # In a large fleet, busy endpoints are read less often, to keep to about these rates.
 BUSY_PROBES_PER_SECOND = 50
 QUEUEING_PROBES_PER_SECOND = 100  # requests may be waiting on their next reading
@@ -29,13 +31,18 @@ MAX_PROBES_PER_TICK = 16
 STAND_IN_SECONDS = 2
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 
+_UNREACHABLE_ERRORS = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _ENGINES_BY_OWNER = {engine.owned_by: engine.name for engine in ENGINES}
 
 log = structlog.get_logger()
 
 
 class ProbeFailed(Exception):
-    pass
+    """`is_reachable` is as on Endpoint."""
+
+    def __init__(self, message: str, is_reachable: bool | None = True) -> None:
+        super().__init__(message)
+        self.is_reachable = is_reachable
 
 
 class _ModelList(msgspec.Struct):
@@ -112,11 +119,20 @@ class Prober:
         if changed:
             self._fleet.changed()
 
-    def set_load(self, endpoint: Endpoint, engine: str, load: EngineLoad | None) -> None:
+    def set_load(
+        self, endpoint: Endpoint, engine: str, load: EngineLoad | None, is_reachable: bool | None
+    ) -> None:
+        """Takes a reading. One that got no answer leaves a sleeping endpoint asleep."""
+        was_asleep = endpoint.asleep
+        if is_reachable:
+            endpoint.asleep = load is not None and load.asleep
+        endpoint.is_reachable = is_reachable
         endpoint.engine = engine or endpoint.engine
         endpoint.load = load
         if endpoint in self._schedules:
             self._schedules[endpoint][1].last = time.monotonic()
+        if endpoint.asleep != was_asleep:
+            self._fleet.changed()
         self._listener.observe(endpoint)
 
     def _on_fleet_change(self) -> None:
@@ -178,20 +194,19 @@ class Prober:
             if not schedule.failures:
                 log.warning("cannot read an endpoint's load", endpoint=endpoint.address, error=str(error))
             schedule.failures += 1
-            self.set_load(endpoint, "", None)
+            self.set_load(endpoint, "", None, error.is_reachable)
         else:
             schedule.failures = 0
-            self.set_load(endpoint, *reading)
+            self.set_load(endpoint, *reading, is_reachable=True)
         self._sharing.load_read(endpoint)
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
-        key = self._config.current.api_key_for(endpoint.pool)
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        headers = credentials_for(self._config.current, endpoint)
         url = f"http://{endpoint.address}{path}"
         try:
             async with (
                 asyncio.timeout(TIMEOUT_SECONDS),
-                self._http.get(url, headers=headers, allow_redirects=False) as reply,
+                self._http.get(url, headers=headers, allow_redirects=False, timeout=CONNECT_TIMEOUT) as reply,
             ):
                 if reply.status != 200:
                     raise ProbeFailed(f"{path} answered {reply.status}")
@@ -202,7 +217,20 @@ class Prober:
                         raise ProbeFailed(f"{path} is over {MAX_PAGE_BYTES} bytes")
                 return bytes(page)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ProbeFailed(str(error) or f"{path} timed out") from None
+            is_reachable = False if _is_unreachable(error) else None
+            raise ProbeFailed(str(error) or f"{path} timed out", is_reachable) from None
+
+
+def credentials_for(config: Config, endpoint: Endpoint) -> dict[str, str]:
+    key = config.api_key_for(endpoint.pool)
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def _is_unreachable(error: Exception) -> bool:
+    """Whether nothing took the connection. A slow answer does not show that, nor do our own limits."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return error.errno in _UNREACHABLE_ERRORS
+    return isinstance(error, aiohttp.ConnectionTimeoutError)
 
 
 def _interval(seconds: float) -> float:

@@ -15,7 +15,7 @@ class Fleet:
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
-        """`on_change` runs when endpoints come or go, are cordoned, or list other models."""
+        """`on_change` runs when endpoints come or go, are cordoned, sleep, wake or list other models."""
         self._subscribers.append(on_change)
 
     def at(self, address: str) -> Endpoint | None:

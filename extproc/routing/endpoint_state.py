@@ -24,11 +24,22 @@ class EndpointState:
         self.requests = 0
         self.batch_requests = 0  # of those
         self.started_streams = 0  # of those
+        self.unstreamed_requests = 0  # of those
         self.held_tokens = 0  # in their prompts
         self.foreign_requests = 0.0  # the engine's other clients', at the last reading
+        self.engine_requests = 0.0  # running and waiting, at the last reading
         self.last_placed_at = -math.inf
         self.turn = 0  # the number of its latest request, among all servers' requests
         self._peak_requests = 0  # since the last reading
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether the engine is known to be running requests. That we sent it some does not show it."""
+        return bool(self.started_streams or self.engine_requests)
+
+    @property
+    def may_be_decoding(self) -> bool:
+        return bool(self.started_streams or self.unstreamed_requests)
 
     def waiting(self) -> float:
         """The engine's queue: the last reading, moved by every request placed or finished since."""
@@ -40,6 +51,7 @@ class EndpointState:
         opened.tokens_ahead = self.prefill.add(opened.uncached_tokens, request.stream, opened.placed_at)
         self.requests += 1
         self.batch_requests += request.batch
+        self.unstreamed_requests += not request.stream
         self.held_tokens += request.prompt_tokens
         self.last_placed_at = opened.placed_at
         self.turn = turn
@@ -65,6 +77,7 @@ class EndpointState:
             self.prefill.remove(opened.uncached_tokens, request.stream, now)
         self.requests -= 1
         self.batch_requests -= request.batch
+        self.unstreamed_requests -= not request.stream
         self.held_tokens -= request.prompt_tokens
 
     def observe(self, load: EngineLoad | None) -> None:
@@ -72,10 +85,12 @@ class EndpointState:
         peak = self._peak_requests
         self._peak_requests = self.requests
         if load is None or load.waiting is None:
+            self.engine_requests = 0
             self.foreign_requests = 0
             self.capacity.forget()
             return
-        self.foreign_requests = max(0, load.waiting + (load.running or 0) - peak)
+        self.engine_requests = load.waiting + (load.running or 0)
+        self.foreign_requests = max(0, self.engine_requests - peak)
         self.capacity.observe(self.requests, load.waiting)
         if load.max_adapters:
             self.adapters.set_slots(load.max_adapters)

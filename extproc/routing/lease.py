@@ -1,15 +1,16 @@
 """The handle by which one of this replica's requests tells routing how it is going."""
 
+from msgspec.structs import replace
+
 from extproc.domain.values import Outcome, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.routing.load import LoadTracker
-from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.open_request import OpenRequest
 from extproc.routing.replication.interface import Replication
 from extproc.routing.request import RoutingRequest
+from extproc.routing.verdict import Verdict, verdict_of, without_blame
 
 MIN_TOKENS_FOR_SPEED = 16
-# Server errors that the gateway itself raises.
-_NOT_THE_ENDPOINTS_FAULT = ("deadline_exceeded", "wrong_endpoint", "internal_error", "unusable_body_mode")
 
 
 class Lease:
@@ -34,9 +35,20 @@ class Lease:
         self._has_ended = False
         self._enter(endpoint)
 
-    def served_by(self, endpoint: Endpoint) -> None:
-        """Moves the lease to the endpoint that answered, after Envoy found that the pick would not."""
-        self._leave(Ending.FAILED)
+    def served_by(self, endpoint: Endpoint, attempts: int | None = None) -> None:
+        """Moves the lease to the endpoint that answered in place of the pick.
+
+        `attempts` is how many Envoy made, if it says. The pick is blamed only if it must have had one.
+        """
+        fallbacks = self.pick.fallbacks
+        ahead = 1 + fallbacks.index(endpoint.address) if endpoint.address in fallbacks else 1
+        if attempts == 1:
+            self.pick = replace(self.pick, was_ignored=True)
+            self._leave(Verdict.SKIPPED)
+        elif attempts is None or attempts > ahead:
+            self._leave(Verdict.PASSED_OVER)
+        else:
+            self._leave(Verdict.REFUSED)
         self._enter(endpoint)
         self._load.announce_capacity()
 
@@ -49,15 +61,15 @@ class Lease:
     def release(self, outcome: Outcome) -> None:
         """Ends the lease by how the request settled."""
         if outcome.endpoint in ("", self.endpoint.address):
-            self.end(_ending_of(outcome), outcome.seconds_per_token(MIN_TOKENS_FOR_SPEED) or 0)
+            self.end(verdict_of(outcome), outcome.seconds_per_token(MIN_TOKENS_FOR_SPEED) or 0)
         else:
-            self.end(Ending.REFUSED)
+            self.end(Verdict.REFUSED)
 
-    def end(self, ending: Ending, seconds_per_token: float = 0) -> None:
+    def end(self, verdict: Verdict, seconds_per_token: float = 0) -> None:
         """Frees the endpoint. Only the first call counts."""
         if not self._has_ended:
             self._has_ended = True
-            self._leave(ending, seconds_per_token)
+            self._leave(verdict, seconds_per_token)
             self._load.announce_capacity()
 
     def _enter(self, endpoint: Endpoint) -> None:
@@ -67,18 +79,12 @@ class Lease:
             self._opened = self._load.open(self._request, endpoint.server)
             self._replication.request_opened(self._opened, endpoint)
 
-    def _leave(self, ending: Ending, seconds_per_token: float = 0) -> None:
+    def _leave(self, verdict: Verdict, seconds_per_token: float = 0) -> None:
         opened = self._opened
         self._opened = None
         self._load.remove_lease(self.endpoint)
+        if self._request.pinned_to is self.endpoint:
+            verdict = without_blame(verdict)
         if opened:
-            self._load.close(opened, ending, seconds_per_token)
-            self._replication.request_closed(opened, ending, seconds_per_token)
-
-
-def _ending_of(outcome: Outcome) -> Ending:
-    if outcome.result == "ok":
-        return Ending.SUCCEEDED
-    if outcome.result == "server_error":
-        return Ending.UNKNOWN if outcome.error_code in _NOT_THE_ENDPOINTS_FAULT else Ending.FAILED
-    return Ending.UNKNOWN if outcome.result == "aborted" else Ending.REFUSED
+            self._load.close(opened, verdict, seconds_per_token)
+            self._replication.request_closed(opened, verdict, seconds_per_token)

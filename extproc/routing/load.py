@@ -7,10 +7,11 @@ from collections.abc import Callable
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
 from extproc.routing.endpoint_state import EndpointState
-from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.open_request import OpenRequest
 from extproc.routing.outliers import OutlierDetector
 from extproc.routing.prefix_index import PrefixIndex
 from extproc.routing.request import RoutingRequest
+from extproc.routing.verdict import PROMPT_UNREAD, Verdict
 
 # A server's state outlives it for this long: a pod may turn ready again, or be known to a peer first.
 KEEP_ABSENT_SECONDS = 60
@@ -46,8 +47,8 @@ class LoadTracker:
         self._in_service: set[str] = set()
         self._absent_since: dict[str, float] = {}
         self._capacity_subscribers: list[Callable[[], None]] = []
-        fleet.subscribe(self._on_fleet_change)
-        self._on_fleet_change()
+        fleet.subscribe(self._start_ramps)
+        self._start_ramps()
 
     def open(self, request: RoutingRequest, server: str) -> OpenRequest:
         prefix = request.prefix()
@@ -55,21 +56,26 @@ class LoadTracker:
         uncached = request.prompt_tokens - prefix.tokens_in(matched)
         opened = OpenRequest(request, server, self._clock(), matched, uncached)
         self.states[server].open(opened, next(self._turns))
+        self._outliers.record_open(opened)
         return opened
 
     def first_token(self, opened: OpenRequest) -> None:
         self.states[opened.server].first_token(opened, self._clock())
         self._index.trim(opened.server)
+        self._outliers.record_answer(opened)
 
-    def close(self, opened: OpenRequest, ending: Ending, seconds_per_token: float = 0) -> None:
+    def close(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float = 0) -> None:
         now = self._clock()
         prefix = opened.request.prefix()
-        self.states[opened.server].close(opened, now)
+        state = self.states[opened.server]
+        state.close(opened, now)
         self._index.close(prefix)
-        if ending in (Ending.FAILED, Ending.REFUSED) and not opened.has_started:
+        if not opened.has_started and verdict in PROMPT_UNREAD:
             self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
         self._index.trim(opened.server)
-        self._outliers.record_end(opened, ending, seconds_per_token, now)
+        self._outliers.record_end(opened, verdict, state.is_at_work, now)
+        if seconds_per_token > 0:
+            self._outliers.record_speed(opened.server, seconds_per_token, now)
 
     def add_lease(self, endpoint: Endpoint) -> None:
         self.local_leases[endpoint] += 1
@@ -82,9 +88,14 @@ class LoadTracker:
     def observe(self, endpoint: Endpoint) -> None:
         """Takes an endpoint's latest probe."""
         load = endpoint.load
-        self.states[endpoint.server].observe(load)
+        state = self.states[endpoint.server]
+        state.observe(load)
         if load and load.cache_tokens:
             self._index.caches[endpoint.server].max_tokens = load.cache_tokens
+        was_unreachable = state.health.is_unreachable
+        self._outliers.record_probe(endpoint, self._clock())
+        if state.health.is_unreachable != was_unreachable:
+            self._start_ramps()
 
     def restore_cache(self, server: str, blocks: dict[int, int], max_tokens: int) -> None:
         """Takes blocks from another replica's snapshot, as older than all that we know."""
@@ -116,13 +127,14 @@ class LoadTracker:
                 self._index.forget(server)
                 self._outliers.forget(server)
 
-    def _on_fleet_change(self) -> None:
+    def _start_ramps(self) -> None:
         """Ramps up each server that begins to serve in a pool that is already at work."""
         in_service = set()
         for pool in self._fleet.pools.values():
             states = {endpoint.server: self.states[endpoint.server] for endpoint in pool.values()}
             is_at_work = any(states[server].requests for server in states.keys() & self._in_service)
             serving = {each.server for each in pool.values() if each.probed and each.takes_requests}
+            serving -= {server for server, state in states.items() if state.health.is_unreachable}
             if is_at_work:
                 for server in serving - self._in_service:
                     self._outliers.start_ramp(server, self._clock())

@@ -1,18 +1,8 @@
-"""A request while it counts against a server, and the ways in which that ends."""
+"""A request while it counts against a server."""
 
 from dataclasses import dataclass
-from enum import Enum
 
 from extproc.routing.request import RoutingRequest
-
-
-class Ending(Enum):
-    """What the end of a request says about its server."""
-
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"  # a server error, or Envoy had to try another server
-    REFUSED = "refused"  # an error that says nothing of the server, except that it did not cache the prompt
-    UNKNOWN = "unknown"
 
 
 @dataclass(eq=False, slots=True)

@@ -20,7 +20,7 @@ class Rank(IntEnum):
     # An engine's own queue makes it full only to batch lines: a live request may do best to wait where its
     # prefix is.
     FULL = 3
-    EJECTED = 4
+    OUT = 4
 
 
 class Scored(NamedTuple):

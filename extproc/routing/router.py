@@ -11,8 +11,9 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
+from extproc.routing.availability import is_available
 from extproc.routing.endpoint_state import EndpointState
-from extproc.routing.health import State
+from extproc.routing.health import Problem, State
 from extproc.routing.lease import Lease
 from extproc.routing.load import LoadTracker
 from extproc.routing.outliers import OutlierDetector
@@ -22,6 +23,7 @@ from extproc.routing.ranking import Rank, Scored, best_first
 from extproc.routing.replication.interface import NO_REPLICATION, Replication
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import StoredResponses
+from extproc.routing.watchdog import Watchdog
 
 CANDIDATES_SHOWN = 3
 
@@ -34,8 +36,11 @@ class EndpointStatus(Struct, frozen=True):
     pending_tokens: int
     cached_tokens: int  # in our index
     health: State
+    problem: Problem
+    is_out: bool  # it gets only the requests that no other endpoint can take
     full: bool
     ejections: int
+    turned_away: int
 
 
 class Router:
@@ -53,6 +58,7 @@ class Router:
         self.index = PrefixIndex()
         self.outliers = OutlierDetector(fleet, self.index)
         self.load = LoadTracker(fleet, self.index, self.outliers, clock)
+        self.watchdog = Watchdog(fleet, self.load, self.outliers, clock)
         self._config = config
         self._fleet = fleet
         self._replication = replication
@@ -88,20 +94,24 @@ class Router:
         return Lease(self.load, self._replication, RoutingRequest(), endpoint, pick)
 
     def has_room(self, candidates: Sequence[Endpoint]) -> bool:
-        """Whether a request need not wait. Ejected endpoints do not count, unless they are all there is."""
+        """Whether a request need not wait. Those that are out do not count, unless they are all there is."""
         now = self.clock()
-        all_ejected = True
-        ejected_has_room = False
+        all_out = True
+        one_out_has_room = False
         for endpoint in candidates:
             state = self.load.states[endpoint.server]
             has_room = not self._is_full(endpoint, state, now)
-            if now < state.health.ejected_until:
-                ejected_has_room |= has_room
+            if state.health.is_out(now):
+                one_out_has_room |= has_room
             elif has_room:
                 return True
             else:
-                all_ejected = False
-        return all_ejected and ejected_has_room
+                all_out = False
+        return all_out and one_out_has_room
+
+    def is_available(self, candidates: Sequence[Endpoint], tenant: str) -> bool:
+        """Whether a request that has somewhere else to go should stay with these endpoints."""
+        return is_available(candidates, self.load.states, tenant, self.clock())
 
     def on_capacity_freed(self, callback: Callable[[], None]) -> None:
         """`callback` runs whenever an endpoint may have gained room."""
@@ -118,9 +128,11 @@ class Router:
         self.outliers.compare_speeds(self.clock())
 
     def is_busy(self, endpoint: Endpoint) -> bool:
-        """Whether its load is worth reading often. An engine that has a single request is queueing none."""
+        """Whether it is worth probing often: it may be queueing, or is failing and may soon restart."""
         state = self.load.states[endpoint.server]
-        return state.requests + state.foreign_requests > 1 or state.waiting() > 0
+        if state.requests + state.foreign_requests > 1 or state.waiting():
+            return True
+        return state.health.streak is not None and state.health.state(self.clock()) == "failing"
 
     def inflight(self) -> dict[Endpoint, int]:
         """This replica's open requests on each endpoint, those that have left the fleet included."""
@@ -128,15 +140,19 @@ class Router:
 
     def status(self, endpoint: Endpoint) -> EndpointStatus:
         state = self.load.states[endpoint.server]
+        health = state.health
         now = self.clock()
         return EndpointStatus(
             requests=state.requests,
             batch_requests=state.batch_requests,
             pending_tokens=round(state.prefill.pending_tokens(now)),
             cached_tokens=self.index.caches[endpoint.server].tokens,
-            health=state.health.state(now),
+            health="asleep" if endpoint.asleep else health.state(now),
+            problem="asleep" if endpoint.asleep else health.problem(now),
+            is_out=health.is_out(now),
             full=self._is_full(endpoint, state, now),
-            ejections=state.health.ejections,
+            ejections=health.ejections,
+            turned_away=health.turned_away,
         )
 
     def _ranker(self, choice: Choice) -> Callable[[int], Rank]:
@@ -149,14 +165,17 @@ class Router:
             nonlocal busiest
             state = choice.states[at]
             health = state.health
-            if now < health.ejected_until:
-                return Rank.EJECTED
+            if health.is_out(now):
+                return Rank.OUT
             if cap and state.requests >= cap:
                 return Rank.FULL
             if request.batch and self._is_full(choice.endpoints[at], state, now):
                 return Rank.FULL
-            if health.streak and health.is_backing_off(request.tenant, state.last_placed_at, now):
-                return Rank.BACKING_OFF
+            if health.streak or health.skips:
+                if health.is_turning_away(state.last_placed_at, now):
+                    return Rank.FULL
+                if health.is_backing_off(request.tenant, state.last_placed_at, now):
+                    return Rank.BACKING_OFF
             if now >= health.ramp_until:
                 return Rank.OPEN
             if busiest is None:
@@ -167,7 +186,9 @@ class Router:
 
     def _is_full(self, endpoint: Endpoint, state: EndpointState, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
-        return bool((cap and state.requests >= cap) or (state.waiting() and endpoint.fresh_load(now)))
+        if (cap and state.requests >= cap) or (state.waiting() and endpoint.fresh_load(now)):
+            return True
+        return state.health.streak is not None and state.health.is_turning_away(state.last_placed_at, now)
 
 
 def _describe(scored: Scored, choice: Choice, policy: Policy) -> Candidate:
@@ -185,7 +206,7 @@ def _fallbacks(
     usable = (
         candidates[other.at].address
         for other in others
-        if candidates[other.at].pool == pool and (other.rank < Rank.EJECTED or winner.rank is Rank.EJECTED)
+        if candidates[other.at].pool == pool and (other.rank < Rank.OUT or winner.rank is Rank.OUT)
     )
     return tuple(islice(usable, count))
 

@@ -21,7 +21,7 @@ class SteeringWatch:
     def __init__(self) -> None:
         self.ignored = 0
         self._seen = 0
-        self._strays = 0  # requests served by an endpoint that we never named
+        self._strays = 0  # requests that Envoy is known to have sent elsewhere
         self._bad_windows = 0
         self._passed_over: list[str] = []  # picks for which a fallback answered
         self._working: set[str] = set()
@@ -34,7 +34,7 @@ class SteeringWatch:
             return
         self._seen += 1
         self._working.add(outcome.endpoint)
-        if outcome.endpoint in pick.fallbacks:
+        if outcome.endpoint in pick.fallbacks and not pick.was_ignored:
             self._passed_over.append(pick.endpoint)
         elif outcome.endpoint != pick.endpoint:
             self._strays += 1
@@ -54,8 +54,8 @@ class SteeringWatch:
                     "Envoy is ignoring our picks",
                     missed=missed + self._strays,
                     of=WINDOW,
-                    fix="the route needs an endpoint override on x-gateway-destination-endpoint; "
-                    "`extproc doctor` checks it",
+                    fix="the route needs an endpoint override on x-gateway-destination-endpoint, which "
+                    "`extproc doctor` checks; or else Envoy's controller has not told it of a pod",
                 )
         self._seen = 0
         self._strays = 0

@@ -1,7 +1,7 @@
 """What replicas tell each other, as MessagePack. It holds hashes of prompts and never their text.
 
 During a rolling update two releases talk, so tags and the order of fields are fixed. A field may be added
-at the end, with a default. Any other change, a new event or verdict too, needs a new TOPIC. Nothing outside
+at the end, with a default. Any other change, a new event too, needs a new TOPIC. Nothing outside
 this package uses these classes, so a change to a record in memory is never a change of protocol.
 """
 
@@ -12,14 +12,21 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from extproc.fleet.endpoint import EngineLoad
-from extproc.routing.open_request import Ending
 from extproc.routing.prefix import Prefix
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import ResponseOwner
+from extproc.routing.verdict import Verdict
 
 TOPIC = "routing.1"
 
-Verdict = Literal["succeeded", "failed", "refused", "unknown"]
+# All the verdicts that release 1 knows.
+BasicVerdict = Literal["succeeded", "failed", "refused", "unknown"]
+_BASIC_VERDICTS: dict[Verdict, BasicVerdict] = {
+    Verdict.SUCCEEDED: "succeeded",
+    **dict.fromkeys((Verdict.FAILED, Verdict.BROKE, Verdict.UNAVAILABLE, Verdict.PASSED_OVER), "failed"),
+    **dict.fromkeys((Verdict.BUSY, Verdict.SKIPPED, Verdict.REFUSED), "refused"),
+}
+_VERDICTS_BY_VALUE = {verdict.value: verdict for verdict in Verdict}
 
 
 class _Event(Struct, frozen=True, array_like=True, gc=False):
@@ -75,15 +82,16 @@ class RequestStarted(_Event, frozen=True, tag="Started"):
 
 class RequestClosed(_Event, frozen=True, tag="Finished"):
     id: int
-    verdict: Verdict = "unknown"
+    basic_verdict: BasicVerdict = "unknown"
     seconds_per_token: float = 0  # 0 if not measured
+    exact_verdict: str = ""  # a replica that does not know this one goes by the basic one
 
     @classmethod
-    def of(cls, id: int, ending: Ending, seconds_per_token: float) -> Self:
-        return cls(id, ending.value, seconds_per_token)
+    def of(cls, id: int, verdict: Verdict, seconds_per_token: float) -> Self:
+        return cls(id, _BASIC_VERDICTS.get(verdict, "unknown"), seconds_per_token, verdict.value)
 
-    def ending(self) -> Ending:
-        return Ending(self.verdict)
+    def verdict(self) -> Verdict:
+        return _VERDICTS_BY_VALUE.get(self.exact_verdict) or _VERDICTS_BY_VALUE[self.basic_verdict]
 
 
 class WireOwner(Struct, frozen=True, array_like=True, gc=False):
@@ -113,6 +121,7 @@ class WireLoad(Struct, frozen=True, kw_only=True):
     cache_tokens: int | None = None
     adapters: frozenset[str] = frozenset()
     max_adapters: int | None = None
+    asleep: bool = False
 
     @classmethod
     def of(cls, load: EngineLoad, now: float) -> Self:
@@ -126,6 +135,7 @@ class LoadRead(_Event, frozen=True, tag="LoadRead"):
     endpoint_key: str
     engine: str
     load: WireLoad | None  # None if the probe failed
+    is_reachable: bool | None = None
 
 
 class ModelsRead(_Event, frozen=True, tag="ModelsRead"):

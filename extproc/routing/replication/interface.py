@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from extproc.fleet.endpoint import Endpoint, ModelCard
-from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.open_request import OpenRequest
+from extproc.routing.verdict import Verdict
 
 if TYPE_CHECKING:
     from extproc.routing.stored_responses import ResponseOwner
@@ -24,7 +25,7 @@ class Replication:
     def request_started(self, opened: OpenRequest) -> None:
         pass
 
-    def request_closed(self, opened: OpenRequest, ending: Ending, seconds_per_token: float) -> None:
+    def request_closed(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float) -> None:
         pass
 
     def response_stored(self, response_id: str, owner: "ResponseOwner") -> None:

@@ -9,11 +9,12 @@ from xxhash import xxh3_64_intdigest
 
 from extproc.domain.membership import Membership
 from extproc.fleet.endpoint import Endpoint, ModelCard
-from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.open_request import OpenRequest
 from extproc.routing.replication import events
 from extproc.routing.replication.events import Event
 from extproc.routing.replication.interface import Replication
 from extproc.routing.stored_responses import ResponseOwner
+from extproc.routing.verdict import Verdict
 
 MAX_EVENTS = 10_000
 
@@ -60,8 +61,8 @@ class Outbox(Replication):
     def request_started(self, opened: OpenRequest) -> None:
         self._publish(events.RequestStarted(self.open_requests[opened].id))
 
-    def request_closed(self, opened: OpenRequest, ending: Ending, seconds_per_token: float) -> None:
-        self._publish(events.RequestClosed.of(self.open_requests.pop(opened).id, ending, seconds_per_token))
+    def request_closed(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float) -> None:
+        self._publish(events.RequestClosed.of(self.open_requests.pop(opened).id, verdict, seconds_per_token))
 
     def response_stored(self, response_id: str, owner: ResponseOwner) -> None:
         # The client may name this response to another replica as soon as it has the reply.
@@ -69,7 +70,7 @@ class Outbox(Replication):
 
     def load_read(self, endpoint: Endpoint) -> None:
         load = events.WireLoad.of(endpoint.load, self._clock()) if endpoint.load else None
-        self._publish(events.LoadRead(endpoint.key, endpoint.engine, load))
+        self._publish(events.LoadRead(endpoint.key, endpoint.engine, load, endpoint.is_reachable))
 
     def models_read(self, endpoint: Endpoint, models: dict[str, ModelCard] | None) -> None:
         self._publish(events.ModelsRead(endpoint.key, msgspec.json.encode(models)))

@@ -16,12 +16,13 @@ from extproc.domain.membership import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS, Mem
 from extproc.fleet.endpoint import server_of
 from extproc.fleet.probes import Prober
 from extproc.fleet.registry import Fleet
-from extproc.routing.open_request import Ending, OpenRequest
+from extproc.routing.open_request import OpenRequest
 from extproc.routing.replication import events
 from extproc.routing.replication.events import Event, Message
 from extproc.routing.replication.outbox import Outbox
 from extproc.routing.replication.snapshot import EVENTS_PER_MESSAGE, snapshot_parts
 from extproc.routing.router import Router
+from extproc.routing.verdict import Verdict
 
 FORGET_AFTER_SECONDS = 3600
 
@@ -90,7 +91,7 @@ class Replicator:
         now = self._clock()
         self._expire_feeds(now)
         for _ in range(min(len(self._orphans), EVENTS_PER_MESSAGE)):
-            self._router.load.close(self._orphans.pop(), Ending.UNKNOWN)
+            self._router.load.close(self._orphans.pop(), Verdict.UNKNOWN)
         sequence, live_events = self._outbox.take(EVENTS_PER_MESSAGE)
         wants = {
             name: now - feed.missing_since
@@ -176,7 +177,7 @@ class Replicator:
             case events.RequestStarted() if event.id in open_requests:
                 load.first_token(open_requests[event.id])
             case events.RequestClosed() if event.id in open_requests:
-                load.close(open_requests.pop(event.id), event.ending(), event.seconds_per_token)
+                load.close(open_requests.pop(event.id), event.verdict(), event.seconds_per_token)
             case events.ResponsesStored():
                 for response_id, owner in event.owners.items():
                     self._router.responses.learn(response_id, owner.owner())
@@ -196,8 +197,10 @@ class Replicator:
         if endpoint is None:
             return
         if isinstance(event, events.LoadRead):
+            if event.is_reachable is False:
+                return  # the fault may be the sender's, so our own probe, now late, must confirm it
             load = event.load.load(self._clock()) if event.load else None
-            self._prober.set_load(endpoint, event.engine, load)
+            self._prober.set_load(endpoint, event.engine, load, True if load else event.is_reachable)
         elif endpoint.probed:  # each replica makes the first probe itself
             self._prober.set_models(endpoint, msgspec.json.decode(event.models))
 

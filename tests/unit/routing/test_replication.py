@@ -197,7 +197,7 @@ def test_each_pod_has_one_prober_whose_readings_reach_the_others():
     assert sorted(name for part in parts for name in part) == sorted(names)
 
     prober, pod = replicas[0].prober, replicas[0].fleet.at("pod0")
-    prober.set_load(pod, "vllm", EngineLoad(read_at=wire.clock.now - 1, waiting=3))
+    prober.set_load(pod, "vllm", EngineLoad(read_at=wire.clock.now - 1, waiting=3), True)
     replicas[0].outbox.load_read(pod)
     replicas[0].outbox.models_read(pod, {"m": {"id": "m", "created": 2**70}})
     wire.run()

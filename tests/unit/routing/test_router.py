@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.routing import prefix_index
-from extproc.routing.open_request import Ending
 from extproc.routing.policies import POLICIES, Choice
 from extproc.routing.prefix import Prefix, hash_prompt
 from extproc.routing.prefix_index import PrefixIndex
+from extproc.routing.verdict import Verdict
 from testkit.routing import Rig, outcome, routing_request, text, where
 
 SYSTEM = text("system", 8192)
@@ -208,7 +208,7 @@ def test_a_request_may_hold_two_endpoints_and_free_each_by_itself():
         return [rig.router.status(lease.endpoint).requests for lease in (first, second)]
 
     assert held() == [1, 1]
-    first.end(Ending.SUCCEEDED)
+    first.end(Verdict.SUCCEEDED)
     assert held() == [0, 1]
     for lease in (first, second):
         lease.release(outcome(endpoint=second.endpoint.address))
