@@ -11,11 +11,12 @@ from extproc.config import LiveConfig, parse_config
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
+from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.usage.limits import Limiter
-from extproc.usage.meters import Meters
+from extproc.usage.limits.counters import WindowCounters
 from extproc.usage.metrics import UsageMetrics
 from extproc.usage.recent import RecentUsage
 from extproc.usage.recorder import Recorder
@@ -55,8 +56,10 @@ async def microseconds(job: Callable[[Outcome], Awaitable[None] | None]) -> floa
 async def main() -> None:
     config = LiveConfig(parse_config(CONFIG))
     catalog = Catalog(config, Fleet())
-    labels, recorder = Labels(config, catalog), Recorder(config, catalog)
-    limiter = Limiter(config, Meters(config), lambda *_: None)
+    tenants = TenantDirectory(config)
+    labels = Labels(config, catalog, tenants)
+    recorder = Recorder(config, catalog)
+    limiter = Limiter(config, WindowCounters(tenants), lambda *_: None)
     principal = Principal("acme", rules=config.current.tenant_defaults)
 
     def record(outcome: Outcome) -> None:

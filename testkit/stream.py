@@ -36,7 +36,7 @@ from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.usage.limits import Limiter
-from extproc.usage.meters import Meters
+from extproc.usage.limits.counters import WindowCounters
 from testkit.clock import Clock, until_idle
 from testkit.simulated_envoy import SimulatedEnvoy
 
@@ -100,7 +100,8 @@ class Rig:
         self._pool = {"name": "pool", "endpoints": list(pods)}
         self._config = LiveConfig(self._parse(config))
         self._fleet = Fleet()
-        self._meters = Meters(self._config, lambda: _UNIX_TIME)
+        tenants = TenantDirectory(self._config)
+        self._counters = WindowCounters(tenants, lambda: _UNIX_TIME)
         self._outcomes = []
         self._entries = []
         self._arrivals = []
@@ -111,14 +112,14 @@ class Rig:
         catalog = Catalog(self._config, self._fleet, clock)
         router = Router(self._config, self._fleet, clock)
         admission = Admission(self._config, router)
-        limiter = Limiter(self._config, self._meters, lambda *breach: None, replicas)
+        limiter = Limiter(self._config, self._counters, lambda *breach: None, replicas)
         faults = Faults()
         bus = OutcomeBus(faults)
-        builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog))
+        builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog, tenants))
         self._budget = BodyBudget(self._config)
         self._pipeline = RequestPipeline(
             config=self._config,
-            tenants=TenantDirectory(self._config),
+            tenants=tenants,
             fleet=self._fleet,
             catalog=catalog,
             resolver=Resolver(self._config, self._fleet, catalog, router.responses),
@@ -211,7 +212,7 @@ class Rig:
     @property
     def charged(self):
         """What has been settled against limits, by kind: requests, tokens or spend."""
-        return {meter.name.partition(":")[0]: meter.own for meter in self._meters if meter.own}
+        return {each.name.partition(":")[0]: each.local_total for each in self._counters if each.local_total}
 
     @property
     def leases(self):
@@ -230,7 +231,7 @@ class Rig:
             "load": sum(pipeline.router.status(endpoint).requests for endpoint in self._fleet.endpoints),
             "queued": pipeline.admission.queued,
             "queued_bytes": pipeline.admission.queued_bytes,
-            "reserved": sum(abs(meter.held) for meter in self._meters),
+            "reserved": sum(abs(counter.held) for counter in self._counters),
             "buffered_bytes": self._budget.reserved_bytes,
             "lines": self._throttle.lines,
         }
@@ -286,17 +287,17 @@ class Rig:
 
 
 class _SlowReplicas:
-    """Shared meters that answer only when told to."""
+    """Shared counters that answer only when told to."""
 
     replicas = 1
 
     def __init__(self):
         self._waiting = []
 
-    def claim(self, claims, decide):
+    def charge(self, charges, decide):
         self._waiting.append(decide)
 
-    def publish(self, meters):
+    def publish(self, counters):
         pass
 
     def answer(self):

@@ -2,53 +2,65 @@
 
 import asyncio
 
-import structlog
 from prometheus_client import Counter
 
+from extproc.app.billing_gaps import add_billing_gaps
 from extproc.app.context import AppContext
 from extproc.domain.ledger import Ledger
-from extproc.domain.limits import SharedMeters
-from extproc.telemetry import export_value
+from extproc.domain.limits import SharedCounters
+from extproc.telemetry import export, export_value
 from extproc.usage.limits import Limiter
-from extproc.usage.meters import Gauge, Meters
+from extproc.usage.limits.counters import WindowCounters
+from extproc.usage.limits.restorer import LimitRestorer
+from extproc.usage.limits.scopes import LimitScope
+from extproc.usage.limits.watchlist import LABELS, LimitWatchlist
 
 SWEEP_SECONDS = 30
-# Replicas get this long to send Valkey what they counted alone. The ledger has that usage too.
-CATCH_UP_SECONDS = 3
-START_SECONDS = 10
-
-log = structlog.get_logger()
 
 
 def build_limiter(context: AppContext, ledger: Ledger | None) -> Limiter:
     help = "Requests that went past a limit. action is refused, or reported for a report-only limit."
     labels = ("tenant", "limit", "per", "action")
     breaches = Counter("extproc_limit_breaches_total", help, labels, registry=context.metrics)
+    counters = WindowCounters(context.tenants)
 
-    def count_breach(tenant: str, gauge: Gauge, refused: bool) -> None:
+    def count_breach(tenant: str, scope: LimitScope, refused: bool) -> None:
         action = "refused" if refused else "reported"
-        breaches.labels(context.labels.tenant(tenant), gauge.kind, gauge.per or "", action).inc()
+        breaches.labels(context.labels.tenant(tenant), scope.kind, scope.per or "", action).inc()
 
     async def sweep() -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            await meters.forget_expired()
+            await counters.forget_expired()
 
-    meters = Meters(context.config)
-    limiter = Limiter(context.config, meters, count_breach, _share(context, meters))
     context.lifecycle.spawn(sweep)
-    if ledger:
-        _follow_ledger(context, meters, ledger)
-    return limiter
+    add_billing_gaps(context, _build_watchlist(context, counters))
+    shared = _build_shared_counters(context, counters)
+    restorer = _build_restorer(context, counters, ledger) if ledger else None
+    return Limiter(context.config, counters, count_breach, shared, restorer)
 
 
-def _share(context: AppContext, meters: Meters) -> SharedMeters | None:
+def _build_watchlist(context: AppContext, counters: WindowCounters) -> LimitWatchlist:
+    watchlist = LimitWatchlist(context.config, context.tenants, counters, context.labels)
+    context.lifecycle.spawn(watchlist.run)
+    help = "A limit's size. Spend is in units of the currency."
+    export(context.metrics, "extproc_limit_size", help, LABELS, watchlist.sizes)
+    help = (
+        "A limit's use in the current window, as this replica last heard. For concurrent, its own requests."
+    )
+    export(context.metrics, "extproc_limit_used", help, LABELS, watchlist.usage)
+    help = "Limits that have no series, because too many others are fuller."
+    export_value(context.metrics, "extproc_limits_not_shown", help, lambda: watchlist.left_out)
+    return watchlist
+
+
+def _build_shared_counters(context: AppContext, counters: WindowCounters) -> SharedCounters | None:
     if context.cluster is None:
         return None
-    from extproc.cluster.limits import ValkeyMeters
+    from extproc.cluster.limits import ValkeyCounters
 
-    shared = ValkeyMeters(context.cluster, context.config.current.replicas)
-    context.cluster.subscribe(lambda: shared.publish(meters))  # Valkey may have come back empty
+    shared = ValkeyCounters(context.cluster, context.config.current.replicas)
+    context.cluster.subscribe(lambda: shared.publish(counters))  # Valkey may have come back empty
     context.lifecycle.at_stop(shared.flush)
     context.lifecycle.spawn(shared.run)
     help = "Requests checked against this replica's share of a limit, because Valkey did not answer."
@@ -56,26 +68,19 @@ def _share(context: AppContext, meters: Meters) -> SharedMeters | None:
     return shared
 
 
-def _follow_ledger(context: AppContext, meters: Meters, ledger: Ledger) -> None:
-    """The ledger knows what was used before a restart, before a limit was set, or before Valkey lost it."""
-    behind, cluster = asyncio.Event(), context.cluster
+def _build_restorer(context: AppContext, counters: WindowCounters, ledger: Ledger) -> LimitRestorer:
+    restorer = LimitRestorer(context.config, context.tenants, counters, ledger)
+    context.lifecycle.spawn(restorer.run)
+    # Once an attempt has failed, those without limits must not go on waiting for the database.
+    context.lifecycle.add_readiness_check(lambda: "" if restorer.has_tried else "restoring limits")
+    if cluster := context.cluster:
 
-    async def catch_up(timeout: float | None) -> None:
-        try:
-            await asyncio.wait_for(meters.catch_up(ledger), timeout)
-        except OSError as error:
-            log.warning("limits cannot read earlier usage from the ledger yet", error=repr(error))
-            behind.set()
+        def on_cluster_change() -> None:
+            """The ledger alone has what Valkey lost, or what a replica counted and died with."""
+            if cluster.is_up:
+                restorer.reread_soon()
 
-    async def follow() -> None:
-        while await behind.wait():
-            behind.clear()
-            await asyncio.sleep(CATCH_UP_SECONDS)
-            if not behind.is_set() and (cluster is None or cluster.is_up):
-                await catch_up(None)
-
-    context.lifecycle.at_start(lambda: catch_up(START_SECONDS))
-    context.config.subscribe(behind.set)
-    if cluster:
-        cluster.subscribe(behind.set)
-    context.lifecycle.spawn(follow)
+        cluster.subscribe(on_cluster_change)
+    help = "1 while some limits wait for their earlier usage to be read from the ledger."
+    export_value(context.metrics, "extproc_limits_restoring", help, lambda: restorer.is_behind)
+    return restorer

@@ -112,6 +112,7 @@ class Sidecar:
         metrics = prometheus_client.CollectorRegistry()
         fleet = Fleet()
         catalog = Catalog(config, fleet)
+        tenants = TenantDirectory(config)
         http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
@@ -125,10 +126,10 @@ class Sidecar:
             lifecycle=lifecycle,
             faults=faults,
             metrics=metrics,
-            labels=Labels(config, catalog),
+            labels=Labels(config, catalog, tenants),
             fleet=fleet,
             catalog=catalog,
-            tenants=TenantDirectory(config),
+            tenants=tenants,
             outcomes=OutcomeBus(faults),
             http=http,
             admin=admin_app(config, metrics, self.why_unready),

@@ -5,6 +5,7 @@ The database holds all progress, so a job may be dropped at any point and begun 
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
@@ -21,6 +22,8 @@ from extproc.domain.storage import StoreUnavailable
 ATTEMPTS = 6
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_WAIT_SECONDS = 30
+# A job whose lines have been turned away for this long may have to give its place to another.
+BLOCKED_SECONDS = 1
 # Past these, no new line starts: the servers are failing, or the database is behind.
 MAX_RETRYING_LINES = 64
 MAX_UNSAVED_BYTES = 8 * MIB
@@ -48,6 +51,13 @@ class Job:
         self._unsaved: list[LineResult] = []
         self._unsaved_bytes = 0
         self._leaving = False
+        self._turned_away_since: float | None = None  # since the last line that got a result
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it only waits: for a limit's next window, for a pod, or for servers that are too busy."""
+        since = self._turned_away_since
+        return since is not None and not self._sent and time.monotonic() - since >= BLOCKED_SECONDS
 
     async def run(self, max_line_bytes: int) -> None:
         if not self.batch.total and not await self._read_input(max_line_bytes):
@@ -124,6 +134,7 @@ class Job:
         failures = 0
         while True:
             attempt = await self._attempt(line, avoid=attempt.endpoint)
+            self._note_progress(attempt)
             failures += attempt.result is not None
             if attempt.result and (not attempt.retryable or failures == ATTEMPTS):
                 self._retrying.discard(line.number)
@@ -143,6 +154,7 @@ class Job:
             while not isinstance(placed := await self._sender.place(self.batch, line, avoid), AdmittedLine):
                 if not placed.retryable:
                     return placed
+                self._note_progress(placed)
                 self._line_ended.clear()  # a line that ends gives back what it reserved
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(placed.retry_after, MAX_WAIT_SECONDS)):
@@ -157,6 +169,12 @@ class Job:
             self._sent.remove(task)
             self._waiting.add(task)
             self._line_ended.set()
+
+    def _note_progress(self, attempt: Attempt) -> None:
+        if attempt.result:
+            self._turned_away_since = None
+        elif self._turned_away_since is None:
+            self._turned_away_since = time.monotonic()
 
     async def _save_results(self) -> None:
         """Stores results until no line is left to give one. Those that end together share a write."""

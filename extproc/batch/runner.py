@@ -12,7 +12,7 @@ from contextlib import suppress
 from extproc.batch.job import Job
 from extproc.batch.sending import Sender
 from extproc.config import LiveConfig
-from extproc.domain.batches import BatchStore, FileStore
+from extproc.domain.batches import STOPPING, BatchStore, FileStore
 from extproc.domain.storage import StoreUnavailable
 from extproc.telemetry import Faults
 
@@ -21,6 +21,8 @@ MAX_JOBS = 32
 MAX_JOBS_OF_A_TENANT = 4
 # On top of those, for batches that only need closing.
 MAX_STOPPING_JOBS = 8
+# How long a blocked batch rests after it has given its place to another.
+PAUSE_SECONDS = 30
 # At shutdown: for lines in flight to finish, and then for their results to be stored.
 FINISH_SECONDS = 2
 SAVE_SECONDS = 2
@@ -40,6 +42,7 @@ class Runner:
         self._sender = sender
         self._id = os.urandom(12).hex()
         self._woken = asyncio.Event()
+        self._giving_way: set[Job] = set()
 
     def wake(self) -> None:
         self._woken.set()
@@ -78,21 +81,43 @@ class Runner:
             taken_over.leave(at_once=True)
 
     async def _claim(self) -> None:
-        running = Counter(job.batch.tenant for job in self.jobs)
+        """Leases one more batch if there is room, or if a blocked job can make some."""
+        running = Counter(job.batch.tenant for job in self._placed_jobs() if not job.is_blocked)
         busy = [tenant for tenant, count in running.items() if count >= MAX_JOBS_OF_A_TENANT]
         held = [job.batch.id for job in self.jobs]
-        if batch := await self._store.claim(self._id, held, busy if len(held) < MAX_JOBS else None):
+        if batch := await self._store.claim(self._id, held, busy if running.total() < MAX_JOBS else None):
             job = Job(batch, self._files, self._store, self._sender)
             self.jobs[job] = asyncio.create_task(self._work(job))
+            if batch.status not in STOPPING:
+                self._make_room_for(batch.tenant)
             self.wake()
+
+    def _placed_jobs(self) -> list[Job]:
+        """The jobs that take up one of the replica's places."""
+        return [job for job in self.jobs if job not in self._giving_way]
+
+    def _make_room_for(self, tenant: str) -> None:
+        """Sends a blocked job away, if the tenant's new one is one too many."""
+        crowd = [job for job in self._placed_jobs() if job.batch.tenant == tenant]
+        if len(crowd) <= MAX_JOBS_OF_A_TENANT:
+            crowd = self._placed_jobs()
+            if len(crowd) <= MAX_JOBS:
+                return
+        blocked = [job for job in crowd if job.is_blocked]
+        if blocked:
+            newest = max(blocked, key=lambda job: job.batch.id)
+            self._giving_way.add(newest)
+            newest.leave(at_once=False)
 
     async def _work(self, job: Job) -> None:
         try:
             await job.run(self._config.current.requests.max_body_bytes)
+            pause_seconds = PAUSE_SECONDS if job in self._giving_way else 0
             with suppress(StoreUnavailable):
-                await self._store.release(self._id, job.batch.id)
+                await self._store.release(self._id, job.batch.id, pause_seconds)
         except Exception:  # the lease runs out, and the batch is tried again
             self._faults.report("batch")
         finally:
             del self.jobs[job]
+            self._giving_way.discard(job)
             self.wake()

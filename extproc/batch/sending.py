@@ -22,9 +22,12 @@ from extproc.formats.jsonbytes import fields, remove_members, set_member, small_
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.usage.ledger import LedgerEntryBuilder
+from extproc.usage.limits.checks import NEVER_FITS
 
 ATTEMPT_SECONDS = 3600
 MAX_REPLY_BYTES = 64 * MIB
+# A server that answers one of these is busy or away, which says nothing of the line.
+BUSY_STATUSES = (429, 502, 503, 529)
 _CONNECTING = aiohttp.ClientTimeout(sock_connect=5)
 _JSON = {"content-type": "application/json"}
 # Settles as `rejected`, so it is neither billed nor held against the server.
@@ -107,7 +110,7 @@ class Sender:
             error = exchange.refuse(refusal)
             exchange.settle()
             is_passing = refusal.status == 503 or "retry-after" in refusal.headers
-            if is_passing and refusal.code != "request_exceeds_limit":
+            if is_passing and refusal.code != NEVER_FITS:
                 return Attempt(None, retryable=True, retry_after=float(refusal.headers.get("retry-after", 1)))
             return Attempt(replied(line, refusal.status, exchange.request.id, error))
         except BaseException:
@@ -129,7 +132,7 @@ class Sender:
         running = RunningLine(exchange.request.body_bytes, lease.pick, stop)
         try:
             async with limit:
-                with self._throttle.flying(lease.endpoint, running):
+                with self._throttle.running(lease.endpoint, running):
                     return await self._post(line, admitted, address)
         except (aiohttp.ClientError, OSError) as error:
             if running.preempted:
@@ -153,7 +156,7 @@ class Sender:
             endpoints = [endpoint for group in groups for endpoint in group]
             return [endpoint for endpoint in endpoints if endpoint.address != avoid] or endpoints
 
-        return await self._throttle.room(serving)
+        return await self._throttle.wait_for_room(serving)
 
     async def _post(self, line: Line, admitted: AdmittedLine, address: str) -> Attempt:
         exchange, forward = admitted
@@ -168,13 +171,18 @@ class Sender:
             async for chunk in reply.content.iter_any():
                 body += exchange.feed(chunk, end=False)[: MAX_REPLY_BYTES + 1 - len(body)]
             body += exchange.feed(b"", end=True)
+        retry_after = float(seen["retry-after"]) if seen.get("retry-after", "").isdecimal() else 0
+        if reply.status in BUSY_STATUSES:
+            if exchange.reservation:  # hours of such tries must not use up a limit on requests
+                exchange.reservation.cancel()
+            exchange.settle()
+            return Attempt(None, True, address, retry_after)
         entry = self._entry_builder.entry(exchange.settle())
         if len(body) > MAX_REPLY_BYTES:
             message = f"The reply is over {MAX_REPLY_BYTES} bytes."
             return Attempt(failed(line, "reply_too_large", message, entry))
         result = replied(line, reply.status, exchange.request.id, bytes(body), entry)
-        retry_after = float(seen["retry-after"]) if seen.get("retry-after", "").isdecimal() else 0
-        return Attempt(result, reply.status in (408, 429) or reply.status >= 500, address, retry_after)
+        return Attempt(result, reply.status == 408 or reply.status >= 500, address, retry_after)
 
     def _prepare(self, batch: Batch, body: bytes) -> tuple[bytes, str, bool]:
         """The body to send, its model, and whether it follows a response that one endpoint stores."""

@@ -85,7 +85,7 @@ class BatchThrottle:
             is_known = self._catalog.knows(request.served_model)
             self._asked_at[request.served_model if is_known else ""] = self._clock()
 
-    async def room(self, serving: Callable[[], Sequence[Endpoint]]) -> list[str]:
+    async def wait_for_room(self, serving: Callable[[], Sequence[Endpoint]]) -> list[str]:
         """Waits until some of the endpoints can take a line, and gives them; none only if there are none."""
         while endpoints := serving():
             limit = self._config.current.batches.max_concurrent_lines
@@ -100,7 +100,7 @@ class BatchThrottle:
         return []
 
     @contextmanager
-    def flying(self, endpoint: Endpoint, line: RunningLine) -> Iterator[None]:
+    def running(self, endpoint: Endpoint, line: RunningLine) -> Iterator[None]:
         """Counts a line on an endpoint while it runs."""
         budget = self._budget(endpoint)
         now = self._clock()

@@ -40,7 +40,9 @@ def doctor(
     if url:
         from extproc.doctor.probe_request import ProbeRequest
 
-        findings += asyncio.run(ProbeRequest(url, host, api_key, model, admin_url, admin_token).run(requests))
+        probe = ProbeRequest(url, host, api_key, model, admin_url, admin_token)
+        findings += asyncio.run(probe.run(requests))
+        findings += asyncio.run(probe.billing_gaps())
     for verdict, colour in _COLOURS.items():
         for finding in (each for each in findings if each.verdict == verdict):
             typer.echo(f"{typer.style(verdict, colour)}: {_plain(f'{finding.subject}: {finding.text}')}")

@@ -123,6 +123,15 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
         typer.echo(f"providers: {', '.join(config.providers_by_name)}")
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
     _warn_of_unreachable_tenants(config)
+    _warn_of_billing_gaps(config)
+
+
+def _warn_of_billing_gaps(config: Config) -> None:
+    from extproc.usage.billing_gaps import gaps_in_file
+
+    for gap in gaps_in_file(config):
+        caveat = "" if gap.is_certain else "going by the pools' `models`: "
+        typer.echo(f"warning: {caveat}{gap.text} {gap.fix}", err=True)
 
 
 def _warn_of_unreachable_tenants(config: Config) -> None:

@@ -16,6 +16,7 @@ from extproc.domain.times import unix_time
 
 MIB = 1024 * 1024
 DEFAULT_NAME = "default"
+ANY_MODEL = "*"  # as a price's model: every model without a price of its own
 MAX_AMOUNT = 10**6
 MAX_LABELS = 16
 # A name, not an address: Envoy Gateway checks a certificate only against a name.
@@ -191,6 +192,7 @@ class Limit(Section, frozen=True, omit_defaults=True):
     spend: Decimal | None = None
     concurrent: Count | None = None
     per: Period | None = None
+    model: Name | None = None  # an alias or a served model; unset, every request counts
     report_only: bool = False
 
     def __post_init__(self) -> None:
@@ -321,6 +323,7 @@ class Recorder(Section, frozen=True):
 class Ledger(Section, frozen=True):
     enabled: Annotated[bool, NEEDS_RESTART] = True
     retention_days: Positive = 400
+    unrestored_limits: Literal["refuse", "admit"] = "refuse"
 
 
 class Batches(Section, frozen=True):

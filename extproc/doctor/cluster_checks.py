@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 
-from extproc.doctor import policies, pools, routes
+from extproc.doctor import billing, policies, pools, routes
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
@@ -45,6 +45,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     subject = title(installation.deployment)
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
+    yield from billing.check_file(installation)
 
     bindings = list(route_bindings(snapshot))
     meant = [binding for binding in bindings if routes.is_meant_for(binding, installation)]

@@ -68,6 +68,20 @@ class ProbeRequest:
             return [problem(SUBJECT, f"The gateway gave {error}", "Check --url, and that Envoy is running.")]
         return findings
 
+    async def billing_gaps(self) -> list[Finding]:
+        """The prices and limits that, as the running sidecar finds, can never apply."""
+        if not self.admin_url:
+            return []
+        subject = "prices and limits"
+        try:
+            reply = await _call(f"{_base(self.admin_url)}/billing-gaps", self.admin_token, {})
+        except OSError as error:
+            return [not_checked(subject, f"The admin listener gave {error}")]
+        gaps = dig(reply.body, "data")
+        if not isinstance(gaps, list):
+            return [not_checked(subject, f"The admin listener answered {reply}")]
+        return [problem(subject, str(dig(gap, "text")), str(dig(gap, "fix"))) for gap in gaps]
+
     async def _first_model(self) -> str | Finding:
         reply = await self._call_gateway("/v1/models")
         listed = dig(reply.body, "data")

@@ -147,7 +147,8 @@ class BatchStore(Protocol):
         it takes only a batch that is stopping.
         """
 
-    async def release(self, owner: str, batch_id: str) -> None: ...
+    async def release(self, owner: str, batch_id: str, pause_seconds: int = 0) -> None:
+        """Ends a lease. For the pause, the batch is leased only if it stops. Afterwards it comes last."""
 
     async def add_lines(self, batch_id: str, lines: Sequence[Line]) -> None:
         """Adds lines, leaving alone those that are there already."""

@@ -1,4 +1,4 @@
-"""How a request meets its tenant's limits."""
+"""The counters behind limits, as the limiter and the replicas' shared state both see them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,48 +6,54 @@ from typing import NamedTuple, Protocol
 
 
 @dataclass(eq=False, slots=True)
-class Meter:
-    """One tenant's requests, tokens or nanos in one window, or its open requests."""
+class WindowCounter:
+    """The requests, tokens or nanos that count against a limit in one window, or its open requests."""
 
     name: str  # the same on every replica
     expires_at: float  # Unix time
     held: int = 0  # by this replica's open requests
-    own: int = 0  # settled by this replica; it only grows, so sending it twice counts it once
-    shared: int = 0  # the part of `own` that `base` includes
-    base: int = 0  # settled by all, as Valkey or the ledger last said
+    local_total: int = 0  # settled by this replica; it only grows, so sending it twice counts it once
+    local_synced: int = 0  # the part of `local_total` that `cluster_total` includes
+    cluster_total: int = 0  # settled by all, as Valkey or the ledger last said
+    restored_at: float = 0  # the Unix time at which some replica last raised the total from the ledger
 
     @property
     def used(self) -> int:
-        return self.base + self.own - self.shared
+        return self.cluster_total + self.local_total - self.local_synced
 
 
-class Level(NamedTuple):
-    """What a request found on a meter."""
+class CounterReading(NamedTuple):
+    """What a request found on a counter, over all replicas."""
 
     used: int
     held: int
 
 
-class Claim(NamedTuple):
-    """A request takes `amount` if `need` more fits under the ceiling, on every one of its meters."""
+class LimitCharge(NamedTuple):
+    """What a request asks of one counter: to hold `amount`, if `need` more fits under the ceiling."""
 
-    meter: Meter
+    counter: WindowCounter
     amount: int
     need: int
     ceiling: int | None  # None never refuses
 
 
-# Takes a level for each claim, or None if the other replicas could not be asked.
-Decide = Callable[[Sequence[Level] | None], None]
+# Takes a reading for each charge, or None if the other replicas could not be asked.
+Decide = Callable[[Sequence[CounterReading] | None], None]
 
 
-class SharedMeters(Protocol):
+class SharedCounters(Protocol):
+    """Keeps the counters of all replicas in step."""
+
     @property
     def replicas(self) -> int:
         """How many share each limit."""
 
-    def claim(self, claims: Sequence[Claim], decide: Decide) -> None:
-        """Calls `decide` once, within a deadline. If the claims fit, it must add them to `held` at once."""
+    def charge(self, charges: Sequence[LimitCharge], decide: Decide) -> None:
+        """Takes all of a request's charges or none, and calls `decide` once, within a deadline.
 
-    def publish(self, meters: Iterable[Meter]) -> None:
+        If the charges fit, `decide` must add them to `held` before it returns.
+        """
+
+    def publish(self, counters: Iterable[WindowCounter]) -> None:
         """Tells the other replicas, soon, that these have changed."""

@@ -119,10 +119,16 @@ class Refusal(Exception):
     """An error of our own making. It reaches the client as JSON in the shape of the API it called."""
 
     def __init__(
-        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        code: str,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        openai_type: str = "",
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.headers = dict(headers or {})
+        self.openai_type = openai_type  # in place of the one that follows from the status

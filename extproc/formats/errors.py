@@ -12,7 +12,7 @@ def error_type(status: int) -> str:
 
 
 def openai_error(refusal: Refusal) -> dict[str, Any]:
-    kind = error_type(refusal.status)
+    kind = refusal.openai_type or error_type(refusal.status)
     return {"error": {"message": refusal.message, "type": kind, "code": refusal.code, "param": None}}
 
 

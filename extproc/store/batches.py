@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, bindparam, delete, false, func, insert, select, update
+from sqlalchemy import Connection, bindparam, case, delete, false, func, insert, select, update
 
 from extproc.domain.batches import (
     COMPLETION_WINDOW_SECONDS,
@@ -91,11 +91,17 @@ class SqlBatches(Tables):
     ) -> Batch | None:
         db.execute(_EXPIRE, {"now": rows.now()})
         has_room = false() if busy is None else batches.c.tenant.not_in(busy)
-        free = (rows.is_unfinished, ~batches.c.deferred, batches.c.leased_until < rows.now())
-        query = select(*_COLUMNS).where(
-            *free, batches.c.id.not_in(held), has_room | batches.c.status.in_(STOPPING)
+        is_stopping = batches.c.status.in_(STOPPING)
+        # Without an owner, `leased_until` is the end of a pause, or 0.
+        has_no_owner = batches.c.owner.is_(None)
+        is_free = (batches.c.leased_until < rows.now()) | (has_no_owner & is_stopping)
+        query = (
+            select(*_COLUMNS)
+            .where(rows.is_unfinished, ~batches.c.deferred, is_free, batches.c.id.not_in(held))
+            .where(has_room | is_stopping)
+            .order_by(case((has_no_owner, batches.c.leased_until), else_=0), batches.c.id)
         )
-        row = db.execute(query.order_by(batches.c.id).limit(1).with_for_update(skip_locked=True)).first()
+        row = db.execute(query.limit(1).with_for_update(skip_locked=True)).first()
         if row is None:
             return None
         lease = {"owner": owner, "leased_until": rows.now() + LEASE_SECONDS}
@@ -103,9 +109,10 @@ class SqlBatches(Tables):
         return rows.shaped(Batch, row)
 
     @writes
-    def release(self, db: Connection, owner: str, batch_id: str) -> None:
+    def release(self, db: Connection, owner: str, batch_id: str, pause_seconds: int = 0) -> None:
+        paused_until = rows.now() + pause_seconds if pause_seconds else 0
         ours = (batches.c.id == batch_id, batches.c.owner == owner)
-        db.execute(update(batches).where(*ours).values(owner=None, leased_until=0))
+        db.execute(update(batches).where(*ours).values(owner=None, leased_until=paused_until))
 
     @writes
     def add_lines(self, db: Connection, batch_id: str, lines: Sequence[Line]) -> None:

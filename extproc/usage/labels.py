@@ -3,6 +3,7 @@
 from extproc.config import LiveConfig
 from extproc.config.schema import DEFAULT_NAME
 from extproc.fleet.catalog import Catalog
+from extproc.tenants.directory import TenantDirectory
 
 OTHER = "other"
 UNNAMED = "unknown"
@@ -12,15 +13,17 @@ MAX_LABEL_LENGTH = 256
 class Labels:
     """Gives the metric label for a model, a tenant or an error code.
 
-    Configured names always keep their own. Others get one until the cap is reached, and then share `other`.
+    Configured models and known tenants always keep their own. Other names get one until the cap is reached,
+    and then share `other`.
     """
 
-    def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, tenants: TenantDirectory) -> None:
+        self.unlisted_tenants: set[str] = set()  # that the directory lacks, and that have a label
         self._config = config
         self._catalog = catalog
+        self._tenants = tenants
         self._listed_models: set[str] = set()
         self._unlisted_models: set[str] = set()
-        self._tenants: set[str] = set()
         self._errors: set[str] = set()
 
     def model(self, name: str, was_served: bool) -> str:
@@ -36,9 +39,9 @@ class Labels:
         return self._admit(self._unlisted_models, name) if was_served else OTHER
 
     def tenant(self, name: str) -> str:
-        if name in self._config.current.tenants_by_name or name in (DEFAULT_NAME, UNNAMED, OTHER):
+        if self._tenants.tenant(name) or name in (DEFAULT_NAME, UNNAMED, OTHER):
             return name
-        return self._admit(self._tenants, name)
+        return self._admit(self.unlisted_tenants, name)
 
     def error(self, code: str) -> str:
         return self._admit(self._errors, code)

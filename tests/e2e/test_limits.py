@@ -4,14 +4,16 @@ import asyncio
 import threading
 
 import aiohttp
+import anthropic
 import httpx2 as httpx
 import msgspec
 import openai
 import pytest
 
+from extproc.doctor.probe_request import ProbeRequest
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Up, chat, pool
-from testkit.tenants import key_of, signed, tenant
+from testkit.tenants import key_of, keyed_tenant, signed, tenant
 from testkit.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -19,6 +21,7 @@ TOKENS = {"tokens": 1000, "per": "month"}
 TENANTS = [
     *(tenant(name, TOKENS) for name in ("exact", "burst", "errors", "leaver", "stream-leaver", "choices")),
     tenant("sdk", {"requests": 1, "per": "month"}),
+    keyed_tenant("team", TOKENS, ci=[{"requests": 1, "per": "month", "model": "m"}], app=[]),
     tenant("single", {"concurrent": 1}),
     tenant("watched", {"requests": 1, "per": "month", "reportOnly": True}),
     tenant("payer", {"spend": 0.001, "per": "month"}),
@@ -30,6 +33,7 @@ PROMPT_TOKENS = 9  # the estimate for chat()
 def shared(run_for_module):
     pod = run_for_module(Pod())
     config = {"pools": [pool(pod)], "tenants": [*TENANTS, tenant("late")], "dataDir": "data"}
+    config["models"] = [{"name": "alias", "targets": [{"model": "m"}]}]
     config["prices"] = [{"model": "m", "input": 1, "output": 10}]
     return run_for_module(Up(config)), pod
 
@@ -114,14 +118,39 @@ def test_hanging_up_on_a_stream_costs_what_was_sent_once(gateway, pod):
     assert used(gateway, "stream-leaver") == PROMPT_TOKENS + 3
 
 
-def test_the_sdk_sees_a_rate_limit_error(gateway):
-    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key_of("sdk"), max_retries=0) as client:
+def test_a_spent_limit_stops_both_sdks_at_their_first_try(gateway):
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key_of("sdk")) as client:
         client.chat.completions.create(**chat())
         with pytest.raises(openai.RateLimitError) as caught:
             client.chat.completions.create(**chat())
-    assert caught.value.code == "rate_limit_exceeded"
+    assert (caught.value.code, caught.value.type) == ("rate_limit_exceeded", "insufficient_quota")
     assert 0 < int(caught.value.response.headers["retry-after"]) <= 31 * 86400
     assert gateway.settled(caught.value.response)["outcome"] == "rejected"
+    with (
+        anthropic.Anthropic(base_url=gateway.url, api_key=key_of("sdk")) as client,
+        pytest.raises(anthropic.RateLimitError, match="1 requests per month"),
+    ):
+        client.messages.create(**chat(max_tokens=5))
+    assert gateway.metric("extproc_limit_breaches_total", tenant="sdk") == 2
+
+
+def test_a_keys_limit_on_a_model_holds_through_an_alias_and_shows_in_the_metrics(gateway):
+    statuses = [ask(gateway, "team-ci", model=model, max_tokens=5).status_code for model in ("alias", "m")]
+    assert (statuses, ask(gateway, "team-app", max_tokens=5).status_code) == ([200, 429], 200)
+    labels = {"tenant": "team", "limit": "requests", "per": "month", "key": "ci", "model": "m"}
+    assert [gateway.metric(f"extproc_limit_{name}", **labels) for name in ("used", "size")] == [1, 1]
+
+
+def test_a_misspelt_price_shows_in_the_log_the_metrics_and_doctor(gateway):
+    config = gateway.config
+    assert gateway.samples("extproc_billing_gaps") == []
+    gateway.reload(config | {"prices": [*config["prices"], {"model": "mm", "input": 1}]})
+    assert gateway.metric("extproc_billing_gaps", kind="price_for_no_model", subject="mm") == 1
+    [finding] = asyncio.run(ProbeRequest("", None, None, None, gateway.admin_address, None).billing_gaps())
+    assert (finding.verdict, finding.fix) == ("problem", "Did you mean `m`?")
+    wait_for(lambda: gateway.logs("billing gap"))
+    gateway.reload(config)
+    assert gateway.samples("extproc_billing_gaps") == []
 
 
 def test_a_concurrency_slot_is_freed_when_the_client_leaves(gateway, pod):

@@ -47,6 +47,11 @@ def ejections(count):
     return {"extproc_endpoint_ejections_total": count, "extproc_endpoint_ejected": STEADY}
 
 
+def budget(per, used, size=100, instance="a"):
+    labels = f'{{tenant="a",limit="spend",per="{per}",action="refused",instance="{instance}"}}'
+    return {f"extproc_limit_used{labels}": f"{used}x60", f"extproc_limit_size{labels}": f"{size}x60"}
+
+
 def refused(code):
     return {f'gen_ai_server_request_duration_seconds_count{{error_type="{code}"}}': RISING}
 
@@ -62,6 +67,15 @@ HOURS = {
     "ExtprocPicksIgnored": (
         {"extproc_picks_ignored_total": RISING},
         {"extproc_picks_ignored_total": "0x49 30x10"},
+    ),
+    "ExtprocBudgetNearlySpent": (
+        budget("month", used=80) | budget("month", used=10, instance="behind"),
+        budget("month", used=79) | budget("minute", used=100) | budget("day", used=1, size=0),
+    ),
+    "ExtprocBillingGap": ({"extproc_billing_gaps": "_x40 1x20"}, {"extproc_billing_gaps": "_x55 1x5"}),
+    "ExtprocLimitsNotRestored": (
+        {"extproc_limits_restoring": "0x55 1x4"},
+        {"extproc_limits_restoring": "0x59 1"},
     ),
     "ExtprocServerErrors": (requests(ok=90, server_error=10, rejected=900), requests(ok=99, server_error=1)),
     "ExtprocNoReadyEndpoint": (refused("no_ready_endpoint"), refused("rate_limit_exceeded")),
@@ -152,7 +166,9 @@ def scraped(run_for_module, tmp_path_factory):
     config = {
         "pools": [pool(pod), {"name": "empty", "endpoints": [], "models": ["absent"]}],
         "prices": [{"model": "m", "input": 1, "output": 2}],
-        "tenantDefaults": {"limits": [{"requests": 1, "per": "day", "reportOnly": True}]},
+        "tenantDefaults": {
+            "limits": [{"requests": 1, "per": "day", "reportOnly": True}, {"requests": 33, "per": "month"}]
+        },
         "admission": {"maxRequestsPerEndpoint": 1, "maxQueued": 1, "maxWaitSeconds": 0.2},
     }
     storage = ("--valkey", run(Valkey()).url, "--data-dir", tmp_path_factory.mktemp("data"))
@@ -202,7 +218,8 @@ def test_every_dashboard_query_has_data(scraped):
             series = scraped.query(as_grafana_sends(target["expr"]))
             assert any(math.isfinite(value) for _, value in series), target["expr"]
             for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
-                assert any(label in labels for labels, _ in series), target["expr"]
+                is_optional = "extproc_limit_used" in target["expr"] and label in ("key", "model")
+                assert is_optional or any(label in labels for labels, _ in series), target["expr"]
     for variable in DASHBOARD["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert any(label in labels for labels, _ in scraped.query(as_grafana_sends(selector)))
@@ -230,6 +247,8 @@ def test_real_faults_meet_their_alerts_conditions_and_no_others(scraped):
     assert met == {
         ("ExtprocRequestsBypassed", "open"),
         ("ExtprocRequestsFailedClosed", "closed"),
+        ("ExtprocBudgetNearlySpent", "sidecar"),
+        ("ExtprocBillingGap", "sidecar"),
         ("ExtprocServerErrors", "sidecar"),
         ("ExtprocNoReadyEndpoint", "sidecar"),
         ("ExtprocQueueOverflowing", "sidecar"),

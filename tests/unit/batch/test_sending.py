@@ -121,7 +121,7 @@ async def test_a_line_is_placed_under_meter_only_and_has_no_deadline():
 
 @pytest.mark.parametrize(
     ("status", "retryable", "result"),
-    [(400, False, "client_error"), (429, True, "client_error"), (500, True, "server_error")],
+    [(400, False, "client_error"), (408, True, "client_error"), (500, True, "server_error")],
 )
 async def test_a_servers_error_is_the_lines_result_and_may_be_tried_again(status, retryable, result):
     error = {"error": {"message": "No."}}
@@ -291,3 +291,14 @@ async def test_a_line_for_a_canary_is_not_refused_while_only_one_target_has_room
         await live.respond(events())
         await rig.advance(0.1)
         assert (await line).verdict == "completed"
+
+
+@pytest.mark.parametrize("status", [429, 502, 503])
+async def test_a_busy_server_costs_a_line_neither_a_try_nor_a_request_of_its_limit(status):
+    async with (
+        serving(status, b"{}", {"retry-after": "7"}) as server,
+        running(ENFORCING, llama_on(server)) as rig,
+    ):
+        attempt = await rig.run_line(chat(), tenant="acme")
+        assert (attempt.verdict, attempt.retryable, attempt.retry_after) == (None, True, 7)
+        assert rig.charged == {}

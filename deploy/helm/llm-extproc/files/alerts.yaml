@@ -40,6 +40,38 @@ groups:
           summary: Envoy keeps sending requests to other pods than the sidecar picks.
           runbook_url: docs/runbook.md#extprocpicksignored
 
+  - name: llm-extproc-limits
+    rules:
+      # The replica that served a tenant last has heard the most. Windows of a minute or an hour are rates.
+      - alert: ExtprocBudgetNearlySpent
+        expr: |
+          max by (namespace, job, tenant, limit, per, key, model) (
+            extproc_limit_used{per=~"day|month", action="refused"} / (extproc_limit_size > 0)
+          ) >= 0.8
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.tenant }} has used {{ $value | humanizePercentage }} of its {{ $labels.limit }} for the
+            {{ $labels.per }}{{ with $labels.model }} on {{ . }}{{ end }}{{ with $labels.key }} with the key {{ . }}{{ end }}.
+          runbook_url: docs/runbook.md#extprocbudgetnearlyspent
+
+      - alert: ExtprocBillingGap
+        expr: max by (namespace, job, kind, subject) (extproc_billing_gaps) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A price or a limit does not do what it seems to: {{ $labels.kind }}, for {{ $labels.subject }}."
+          runbook_url: docs/runbook.md#extprocbillinggap
+
+      - alert: ExtprocLimitsNotRestored
+        expr: max by (namespace, job) (min_over_time(extproc_limits_restoring[2m])) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica cannot read earlier usage from the ledger, so it cannot enforce some limits.
+          runbook_url: docs/runbook.md#extproclimitsnotrestored
+
   - name: llm-extproc-traffic
     rules:
       - alert: ExtprocServerErrors
