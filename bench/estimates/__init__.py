@@ -1,0 +1,1 @@
+"""How near the token estimates come to real tokenizers, and what they cost."""

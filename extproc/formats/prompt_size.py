@@ -1,0 +1,195 @@
+"""Measures a request's prompt: its text, its media, its token ids and what a chat template adds."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import filterfalse
+from operator import add
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from extproc.formats.jsonbytes import MAX_SLOW_PATH_VALUES, InvalidJson, decode
+from extproc.formats.text_features import (
+    SAMPLE_BYTES,
+    SAMPLE_WINDOWS,
+    TEXT_FEATURES,
+    count_features,
+    join_windows,
+    sample_windows,
+    split_at_quotes,
+)
+
+PROMPT_FEATURES = (*TEXT_FEATURES, "messages", "media_items", "chats", "tool_lists", "embedding_kilobytes")
+
+# Fields whose strings reach the model. They may be lists of messages, with media among their parts.
+_CONVERSATION_KEYS = frozenset(
+    {"system", "instructions", "messages", "previous_input_messages", "input", "prompt", "suffix"}
+    | {"query", "queries", "text_1", "data_1", "documents", "texts", "items", "text_2", "data_2"}
+    | {"content", "input_prefix", "input_suffix", "input_extra", "input_ids", "prompt_token_ids"}
+)
+# Fields that a template may write out as JSON, so that all of them is text.
+_VERBATIM_KEYS = frozenset({"tools", "functions", "chat_template", "chat_template_kwargs"})
+_MEASURED_KEYS = _CONVERSATION_KEYS | _VERBATIM_KEYS
+# Rerank and score run the query once with each document.
+_QUERY_KEYS = frozenset({"query", "queries", "text_1", "data_1"})
+_DOCUMENT_KEYS = ("documents", "texts", "items", "text_2", "data_2")
+
+# What stands around a conversation's text, split at its quotes. No model sees it.
+_SCAFFOLDING = frozenset(
+    b"role content type text input_text output_text message user assistant system developer tool".split()
+    + [
+        separator.replace(b":", b":" + space).replace(b",", b"," + space)
+        for separator in b": , [{ }] },{ :[{ }]}] }]},{ }], [ ]".split()
+        for space in (b"", b" ")
+    ]
+)
+
+_MEDIA_TYPES = frozenset(
+    {"image", "image_url", "input_image", "image_embeds", "input_audio", "audio_url", "audio_embeds"}
+    | {"video_url", "input_video", "video_embeds", "file", "input_file", "document"}
+)
+_PAYLOAD_KEYS = _MEDIA_TYPES | {"source", "file_data", "file_url"}
+_MEDIA_HINTS = frozenset(name.encode() for name in _PAYLOAD_KEYS)
+_BASE64_RUN = re.compile(rb"(?:[\w+/-]|\\[/n]){32}")
+# Media that is linked is too small for a sample to find, so prompts up to this size are searched for it.
+_MAX_SEARCHED_BYTES = 48 * 1024
+_MAX_ITEMS_WALKED = 20_000
+
+_STARTS_WITH_AN_ID = re.compile(rb"\[[\s\[]*\d")
+_LIST_OF_TEXTS = re.compile(rb'\[\s*["\[{]')
+_NOTHING = [0.0] * (len(TEXT_FEATURES) + 2)
+
+
+class PromptSize(Struct, frozen=True, gc=False):
+    """What a prompt's tokens are estimated from. It holds none of the prompt's bytes."""
+
+    counts: list[float] = []  # one for each of PROMPT_FEATURES; empty if there is no prompt
+    token_ids: int = 0
+
+
+def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
+    """Takes a body's top-level fields. `templated` means that the API lays them out with a chat template."""
+    keys = _MEASURED_KEYS.intersection(found)
+    size = sum([len(found[key]) for key in keys])
+    counts = _NOTHING
+    token_ids = 0
+    for key in keys:
+        value = memoryview(found[key])
+        repeats = _query_repeats(found, key) if key in _QUERY_KEYS else 1
+        if ids := _count_token_ids(value):
+            token_ids += ids * repeats
+            continue
+        windows = max(4, SAMPLE_WINDOWS * len(value) // size)
+        measured = _measure(value, windows, verbatim=key in _VERBATIM_KEYS)
+        if key in _QUERY_KEYS:
+            measured = [count * repeats for count in measured]
+            measured[-2] += repeats  # each pair has special tokens around it, as a message has
+        counts = measured if counts is _NOTHING else list(map(add, counts, measured))
+    has_tools = len(found.get("tools", b"")) > len(b"null")
+    embedding_kilobytes = len(found.get("prompt_embeds", b"")) / 1000
+    return PromptSize([*counts, templated, has_tools, embedding_kilobytes], token_ids)
+
+
+def count_texts(value: Raw | None) -> int:
+    """How many prompts or documents a field holds: one, unless it is a list of them."""
+    if value is None or not _LIST_OF_TEXTS.match(value):
+        return 1
+    encoded = bytes(value)
+    if not _has_too_many_values(encoded):
+        try:
+            return len(msgspec.json.decode(encoded, type=list[Raw]))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            pass
+    strings = (encoded.count(b'"') - encoded.count(b'\\"')) // 2
+    return max(1, strings or encoded.count(b"[") - 1)
+
+
+def _query_repeats(found: Mapping[str, Raw], query_key: str) -> int:
+    """Several queries are paired with the documents one to one."""
+    documents = max(count_texts(found.get(key)) for key in _DOCUMENT_KEYS)
+    return max(1, documents // count_texts(found[query_key]))
+
+
+def _count_token_ids(value: memoryview) -> int:
+    """0 unless the value is nothing but ids. llama.cpp takes lists that mix ids and text."""
+    if not _STARTS_WITH_AN_ID.match(value):
+        return 0
+    encoded = value.tobytes()
+    return 0 if b'"' in encoded else encoded.count(b",") + 1
+
+
+def _measure(value: memoryview, windows: int, verbatim: bool, media_items: int | None = None) -> list[float]:
+    """The counts of TEXT_FEATURES, then of messages and of media items, if those are not yet known."""
+    is_whole = len(value) * SAMPLE_WINDOWS <= SAMPLE_BYTES * windows
+    parts = [] if is_whole else sample_windows(value, windows)
+    sample = value.tobytes() if is_whole else join_windows(parts)
+    pieces = split_at_quotes(sample)
+    if verbatim:
+        counts = [*count_features(b'"'.join(pieces)), 0, 0]
+    elif media_items is None and _may_hold_media(value, pieces, parts) and (found := _remove_media(value)):
+        return _measure(memoryview(found[0]), windows, verbatim, found[1])
+    else:
+        text = b"".join(filterfalse(_SCAFFOLDING.__contains__, pieces))
+        counts = [*count_features(text), pieces.count(b"role"), 0]
+    if not is_whole:
+        scale = len(value) / max(1, len(sample))
+        counts = [count * scale for count in counts]
+    counts[-1] = media_items or 0
+    return counts
+
+
+def _may_hold_media(value: memoryview, pieces: list[bytes], windows: list[bytes]) -> bool:
+    """Decoding a prompt costs more than all the rest, so it takes a sign of media."""
+    if not _MEDIA_HINTS.isdisjoint(pieces):
+        return True
+    if not windows or value[0] != ord("["):
+        return False
+    if len(value) <= _MAX_SEARCHED_BYTES and b'url"' in value.tobytes():
+        return True
+    return any(map(_BASE64_RUN.match, windows))
+
+
+def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
+    """The value without its media, and how many items that was. None if it has none, or cannot be read.
+
+    Only content parts are media. The same shape in a tool's arguments, or a data URL in text, is text.
+    """
+    encoded = value.tobytes()
+    if _has_too_many_values(encoded):
+        return None
+    try:
+        conversation = decode(encoded, object)
+    except InvalidJson:
+        return None
+    items: list[Any] = list(conversation) if isinstance(conversation, list) else [conversation]
+    media_items = 0
+    for _, item in zip(range(_MAX_ITEMS_WALKED), items, strict=False):
+        if not isinstance(item, dict):
+            continue
+        if _is_media(item):
+            media_items += 1
+            for key in _PAYLOAD_KEYS.intersection(item):
+                del item[key]
+        for key in ("content", "output"):
+            if isinstance(item.get(key), list):
+                items += item[key]
+    try:
+        return (msgspec.json.encode(conversation), media_items) if media_items else None
+    except UnicodeEncodeError:  # a lone surrogate
+        return json.dumps(conversation).encode(), media_items
+
+
+def _is_media(part: dict[str, Any]) -> bool:
+    source = part.get("source")
+    if isinstance(source, dict) and source.get("type") in ("text", "content"):  # Anthropic's text documents
+        return False
+    kind = part.get("type")
+    if kind is None:  # vLLM takes a part's type from its one key
+        return "role" not in part and not _MEDIA_TYPES.isdisjoint(part)
+    return isinstance(kind, str) and kind in _MEDIA_TYPES
+
+
+def _has_too_many_values(encoded: bytes) -> bool:
+    return len(encoded) > MAX_SLOW_PATH_VALUES and sum(map(encoded.count, b",[{")) > MAX_SLOW_PATH_VALUES
