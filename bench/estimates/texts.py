@@ -68,7 +68,9 @@ def download() -> None:
         subprocess.run(["dpkg-deb", "--extract", package, draft], check=True)
     for package in draft.glob("*.tgz"):
         folder = package.name.rpartition("-")[0]
-        subprocess.run(["tar", "xf", package, f"--one-top-level={folder}", "--strip=1"], cwd=draft, check=True)
+        subprocess.run(
+            ["tar", "xf", package, f"--one-top-level={folder}", "--strip=1"], cwd=draft, check=True
+        )
     draft.rename(FOLDER)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from itertools import filterfalse
+from itertools import islice
 from operator import add
 from typing import Any
 
@@ -11,26 +11,19 @@ import msgspec
 from msgspec import Raw, Struct
 
 from extproc.formats.jsonbytes import MAX_SLOW_PATH_VALUES, InvalidJson, decode
-from extproc.formats.text_features import (
-    SAMPLE_BYTES,
-    SAMPLE_WINDOWS,
-    TEXT_FEATURES,
-    count_features,
-    join_windows,
-    sample_windows,
-    split_at_quotes,
-)
+from extproc.formats.text_features import SAMPLE_WINDOWS, TEXT_FEATURES, Sample
 
-PROMPT_FEATURES = (*TEXT_FEATURES, "messages", "media_items", "chats", "tool_lists", "embedding_kilobytes")
+PROMPT_FEATURES = (*TEXT_FEATURES, "messages", "media_items", "chats", "tool_lists")
 
 # Fields whose strings reach the model. They may be lists of messages, with media among their parts.
 _CONVERSATION_KEYS = frozenset(
     {"system", "instructions", "messages", "previous_input_messages", "input", "prompt", "suffix"}
     | {"query", "queries", "text_1", "data_1", "documents", "texts", "items", "text_2", "data_2"}
-    | {"content", "input_prefix", "input_suffix", "input_extra", "input_ids", "prompt_token_ids"}
+    | {"content", "text", "instruct", "instruction"}
+    | {"input_prefix", "input_suffix", "input_extra", "input_ids", "prompt_token_ids"}
 )
 # Fields that a template may write out as JSON, so that all of them is text.
-_VERBATIM_KEYS = frozenset({"tools", "functions", "chat_template", "chat_template_kwargs"})
+_VERBATIM_KEYS = frozenset({"tools", "functions", "chat_template_kwargs"})
 _MEASURED_KEYS = _CONVERSATION_KEYS | _VERBATIM_KEYS
 # Rerank and score run the query once with each document.
 _QUERY_KEYS = frozenset({"query", "queries", "text_1", "data_1"})
@@ -56,16 +49,17 @@ _BASE64_RUN = re.compile(rb"(?:[\w+/-]|\\[/n]){32}")
 # Media that is linked is too small for a sample to find, so prompts up to this size are searched for it.
 _MAX_SEARCHED_BYTES = 48 * 1024
 _MAX_ITEMS_WALKED = 20_000
+_MIN_WINDOWS = 4
 
 _STARTS_WITH_AN_ID = re.compile(rb"\[[\s\[]*\d")
 _LIST_OF_TEXTS = re.compile(rb'\[\s*["\[{]')
-_NOTHING = [0.0] * (len(TEXT_FEATURES) + 2)
+_NO_TEXT = [0.0] * len(TEXT_FEATURES)
 
 
 class PromptSize(Struct, frozen=True, gc=False):
     """What a prompt's tokens are estimated from. It holds none of the prompt's bytes."""
 
-    counts: list[float] = []  # one for each of PROMPT_FEATURES; empty if there is no prompt
+    counts: list[float] = []  # by PROMPT_FEATURES; those left off the end are 0
     token_ids: int = 0
 
 
@@ -73,23 +67,31 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     """Takes a body's top-level fields. `templated` means that the API lays them out with a chat template."""
     keys = _MEASURED_KEYS.intersection(found)
     size = sum([len(found[key]) for key in keys])
-    counts = _NOTHING
-    token_ids = 0
+    text = _NO_TEXT
+    messages = 0.0
+    media_items = token_ids = 0
     for key in keys:
         value = memoryview(found[key])
         repeats = _query_repeats(found, key) if key in _QUERY_KEYS else 1
         if ids := _count_token_ids(value):
             token_ids += ids * repeats
             continue
-        windows = max(4, SAMPLE_WINDOWS * len(value) // size)
-        measured = _measure(value, windows, verbatim=key in _VERBATIM_KEYS)
+        window_count = max(_MIN_WINDOWS, SAMPLE_WINDOWS * len(value) // size)
+        sample = Sample(value, window_count)
+        if key in _VERBATIM_KEYS:
+            counts = sample.count_all()
+        else:
+            if _may_hold_media(value, sample) and (removed := _remove_media(value)):
+                sample = Sample(memoryview(removed[0]), window_count)
+                media_items += removed[1] * repeats
+            counts = sample.count_without(_SCAFFOLDING)
+            messages += sample.pieces.count(b"role") * sample.scale
         if key in _QUERY_KEYS:
-            measured = [count * repeats for count in measured]
-            measured[-2] += repeats  # each pair has special tokens around it, as a message has
-        counts = measured if counts is _NOTHING else list(map(add, counts, measured))
+            counts = [count * repeats for count in counts]
+            messages += repeats  # each pair has special tokens around it, as a message has
+        text = counts if text is _NO_TEXT else list(map(add, text, counts))
     has_tools = len(found.get("tools", b"")) > len(b"null")
-    embedding_kilobytes = len(found.get("prompt_embeds", b"")) / 1000
-    return PromptSize([*counts, templated, has_tools, embedding_kilobytes], token_ids)
+    return PromptSize([*text, messages, media_items, templated, has_tools], token_ids)
 
 
 def count_texts(value: Raw | None) -> int:
@@ -120,35 +122,15 @@ def _count_token_ids(value: memoryview) -> int:
     return 0 if b'"' in encoded else encoded.count(b",") + 1
 
 
-def _measure(value: memoryview, windows: int, verbatim: bool, media_items: int | None = None) -> list[float]:
-    """The counts of TEXT_FEATURES, then of messages and of media items, if those are not yet known."""
-    is_whole = len(value) * SAMPLE_WINDOWS <= SAMPLE_BYTES * windows
-    parts = [] if is_whole else sample_windows(value, windows)
-    sample = value.tobytes() if is_whole else join_windows(parts)
-    pieces = split_at_quotes(sample)
-    if verbatim:
-        counts = [*count_features(b'"'.join(pieces)), 0, 0]
-    elif media_items is None and _may_hold_media(value, pieces, parts) and (found := _remove_media(value)):
-        return _measure(memoryview(found[0]), windows, verbatim, found[1])
-    else:
-        text = b"".join(filterfalse(_SCAFFOLDING.__contains__, pieces))
-        counts = [*count_features(text), pieces.count(b"role"), 0]
-    if not is_whole:
-        scale = len(value) / max(1, len(sample))
-        counts = [count * scale for count in counts]
-    counts[-1] = media_items or 0
-    return counts
-
-
-def _may_hold_media(value: memoryview, pieces: list[bytes], windows: list[bytes]) -> bool:
+def _may_hold_media(value: memoryview, sample: Sample) -> bool:
     """Decoding a prompt costs more than all the rest, so it takes a sign of media."""
-    if not _MEDIA_HINTS.isdisjoint(pieces):
+    if not _MEDIA_HINTS.isdisjoint(sample.pieces):
         return True
-    if not windows or value[0] != ord("["):
+    if not sample.windows or value[0] == ord('"'):
         return False
     if len(value) <= _MAX_SEARCHED_BYTES and b'url"' in value.tobytes():
         return True
-    return any(map(_BASE64_RUN.match, windows))
+    return any(map(_BASE64_RUN.match, sample.windows))
 
 
 def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
@@ -165,7 +147,7 @@ def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
         return None
     items: list[Any] = list(conversation) if isinstance(conversation, list) else [conversation]
     media_items = 0
-    for _, item in zip(range(_MAX_ITEMS_WALKED), items, strict=False):
+    for item in islice(items, _MAX_ITEMS_WALKED):  # the list grows as it is walked
         if not isinstance(item, dict):
             continue
         if _is_media(item):
@@ -175,8 +157,10 @@ def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
         for key in ("content", "output"):
             if isinstance(item.get(key), list):
                 items += item[key]
+    if not media_items:
+        return None
     try:
-        return (msgspec.json.encode(conversation), media_items) if media_items else None
+        return msgspec.json.encode(conversation), media_items
     except UnicodeEncodeError:  # a lone surrogate
         return json.dumps(conversation).encode(), media_items
 

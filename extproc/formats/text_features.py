@@ -6,6 +6,7 @@ Long text is measured on a sample, drawn so that a client cannot know which byte
 import os
 import string
 from collections.abc import Sequence
+from itertools import filterfalse
 
 TEXT_FEATURES = (
     "common_letters",
@@ -29,7 +30,6 @@ TEXT_FEATURES = (
 
 WINDOW_BYTES = 48
 SAMPLE_WINDOWS = 40
-SAMPLE_BYTES = WINDOW_BYTES * SAMPLE_WINDOWS
 
 # English has "th" in about one word of eight, so this leaves room for English that has few.
 _WORDS_PER_TH = 16
@@ -69,37 +69,58 @@ _SCRIPTS = _class_table(
     default="O",
 )
 _NO_SCRIPTS = (0,) * 8
+_BACKSLASH = ord("\\")
 _ESCAPES = ((b"\\\\", b"/"), (b'\\"', b"'"), (b"\\n", b"\n"), (b"\\t", b" "), (b"\\r", b""), (b"\\/", b"/"))
 
 
-def sample_windows(value: memoryview, windows: int) -> list[bytes]:
-    """One window from each of `windows` equal parts of the value, at a random place in it."""
-    stride = (len(value) - WINDOW_BYTES) / windows
-    draws = memoryview(os.urandom(2 * windows)).cast("H")
+class Sample:
+    """A JSON value, or windows from all over it if it is longer than they would be."""
+
+    __slots__ = ("pieces", "scale", "windows")
+
+    def __init__(self, value: memoryview, window_count: int = SAMPLE_WINDOWS) -> None:
+        is_short = len(value) <= WINDOW_BYTES * window_count
+        self.windows = [] if is_short else _draw_windows(value, window_count)
+        encoded = value.tobytes() if is_short else _join_windows(self.windows)
+        self.scale = 1 if is_short else len(value) / max(1, len(encoded))  # from the sample to the whole
+        for escape, character in _ESCAPES:
+            if _BACKSLASH not in encoded:
+                break
+            encoded = encoded.replace(escape, character)
+        self.pieces = encoded.split(b'"')  # strings, and what stands between them
+
+    def count_all(self) -> list[float]:
+        """The whole value's count of each of TEXT_FEATURES."""
+        return self._scaled(_count_features(b'"'.join(self.pieces)))
+
+    def count_without(self, unseen: frozenset[bytes]) -> list[float]:
+        """Likewise, leaving out the quotes and these pieces."""
+        return self._scaled(_count_features(b"".join(filterfalse(unseen.__contains__, self.pieces))))
+
+    def _scaled(self, counts: list[float]) -> list[float]:
+        return [count * self.scale for count in counts] if self.windows else counts
+
+
+def _draw_windows(value: memoryview, count: int) -> list[bytes]:
+    """One window from each of `count` equal parts of the value, at a random place in it."""
+    stride = (len(value) - WINDOW_BYTES) / count
+    draws = memoryview(os.urandom(2 * count)).cast("H")
     starts = [int((part + draw / 65536) * stride) for part, draw in enumerate(draws)]
     return [value[start : start + WINDOW_BYTES].tobytes() for start in starts]
 
 
-def join_windows(windows: list[bytes]) -> bytes:
+def _join_windows(windows: list[bytes]) -> bytes:
     """The windows as one text, without the characters and `\\uXXXX` escapes that their edges cut."""
-    sample = b"".join(windows)
-    if b"\\u" in sample:
+    joined = b"".join(windows)
+    if b"\\u" in joined:
         return b"".join(map(_without_cut_escapes, windows))
-    return sample if sample.isascii() else b"\xff".join(windows).decode(errors="ignore").encode()
+    return joined if joined.isascii() else b"\xff".join(windows).decode(errors="ignore").encode()
 
 
-def split_at_quotes(encoded: bytes) -> list[bytes]:
-    """JSON's strings and what stands between them, with all escapes but `\\uXXXX` undone."""
-    if b"\\" in encoded:
-        for escape, character in _ESCAPES:
-            encoded = encoded.replace(escape, character)
-    return encoded.split(b'"')
-
-
-def count_features(text: bytes) -> list[float]:
+def _count_features(text: bytes) -> list[float]:
     """A count for each of TEXT_FEATURES. The text is UTF-8 and may hold `\\uXXXX` escapes."""
     scripts: Sequence[int] = _NO_SCRIPTS
-    if b"\\" in text or not text.isascii():
+    if _BACKSLASH in text or not text.isascii():
         text, scripts = _separate_scripts(text)
     count = text.translate(_ASCII_CLASSES).count
     rare_letters = len(text) - len(text.translate(None, _RARE_LETTERS))

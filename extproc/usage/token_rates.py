@@ -44,9 +44,8 @@ _STARTS = {
     "other_scripts": _Start(1.3, 1.2),
     "messages": _Start(5, 2),
     "media_items": _Start(1000, 1000, floor=0.1),
-    "chats": _Start(10, 30, floor=0),
+    "chats": _Start(10, 30),
     "tool_lists": _Start(50, 100, floor=0),
-    "embedding_kilobytes": _Start(0.1, 0.5),
 }
 _START_RATES = [_STARTS[name].rate for name in PROMPT_FEATURES]
 _START_VARIANCES = [_STARTS[name].spread ** 2 for name in PROMPT_FEATURES]
@@ -124,7 +123,10 @@ class _Fit:
     def rebased(self, shared: list[float]) -> list[float]:
         """The rates that the same lessons would have given, had they started from `shared`."""
         if self._rebased is None or self._rebased[0] is not shared:
-            pulls = [(new - old) / variance for new, old, variance in zip(shared, _START_RATES, _START_VARIANCES, strict=True)]
+            pulls = [
+                (new - old) / variance
+                for new, old, variance in zip(shared, _START_RATES, _START_VARIANCES, strict=True)
+            ]
             rates = [rate + _dot(row, pulls) for rate, row in zip(self.rates, self._covariance, strict=True)]
             self._rebased = (shared, rates)
         return self._rebased[1]
@@ -142,7 +144,10 @@ class _Fit:
         for feature, gain in enumerate(gains):
             if gain:
                 step = gain / variance
-                row = array("d", [old - step * other for old, other in zip(self._covariance[feature], gains, strict=True)])
+                row = array(
+                    "d",
+                    [old - step * other for old, other in zip(self._covariance[feature], gains, strict=True)],
+                )
                 row[feature] += _FORGETTING * (_START_VARIANCES[feature] - row[feature])
                 self._covariance[feature] = row
         self._credit -= 1

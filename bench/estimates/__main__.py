@@ -1,0 +1,98 @@
+"""Teaches the estimator 50 mixed requests, then scores it on texts that it was neither taught nor tuned on."""
+
+import argparse
+import json
+import math
+import random
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+
+from bench.estimates import texts
+from extproc.formats.jsonbytes import fields
+from extproc.formats.output_size import OutputSize
+from extproc.formats.prompt_size import measure_prompt
+from extproc.usage.token_rates import TokenRates
+from testkit.token_counts import SMOLLM2, CountedChat, counted_chat
+
+LESSONS = 50
+RUNS = 10
+TEXTS_PER_KIND = 100
+TENANT, MODEL = "tenant", "model"
+
+
+def draw_chat(
+    patterns: list[str], longest: int, escaped: bool, draw: random.Random, tokenizer: str
+) -> CountedChat:
+    characters = int(math.exp(draw.uniform(math.log(20), math.log(longest))))
+    return counted_chat(texts.excerpt(patterns, characters, draw), escaped, draw, tokenizer)
+
+
+def taught(seed: int, tokenizer: str) -> TokenRates:
+    draw = random.Random(seed)
+    rates = TokenRates()
+    for patterns in islice(cycle(texts.TUNING.values()), LESSONS):
+        chat = draw_chat(patterns, 5000, draw.random() < 0.5, draw, tokenizer)
+        rates.learn(TENANT, MODEL, chat.size, rates.tokens_to_hold(TENANT, MODEL, chat.size), chat.tokens)
+    return rates
+
+
+def report_accuracy(tokenizer: str) -> None:
+    runs = [taught(seed, tokenizer) for seed in range(RUNS)]
+    print("| Text | Untaught, median | Taught, median | Taught, worst | Within 25% or 30 tokens |")
+    print("|---|---|---|---|---|")
+    for kind, patterns in texts.HELD_OUT.items():
+        draw = random.Random(kind)
+        chats = [
+            draw_chat(patterns, 100_000, each % 2 == 0, draw, tokenizer) for each in range(TEXTS_PER_KIND)
+        ]
+        untaught = [chat.error(TokenRates().tokens_to_bill(TENANT, MODEL, chat.size)) for chat in chats]
+        errors = [
+            chat.error(rates.tokens_to_bill(TENANT, MODEL, chat.size)) for rates in runs for chat in chats
+        ]
+        within = statistics.mean(abs(error) <= 0.25 for error in errors)
+        medians = f"{statistics.median(untaught):+.0%} | {statistics.median(errors):+.0%}"
+        print(f"| {kind} | {medians} | {max(errors, key=abs):+.0%} | {within:.1%} |")
+
+
+def microseconds(work: Callable[[], object], calls: int = 640) -> float:
+    return min(timeit.repeat(work, timer=time.process_time, number=calls, repeat=9)) / calls * 1e6
+
+
+def report_cost(tokenizer: str) -> None:
+    """The whole of a request's estimating, with its share of the lessons, beside reading its JSON."""
+    rates = taught(0, tokenizer)
+    draw = random.Random(0)
+
+    def estimate(found: dict) -> None:
+        size = measure_prompt(found, templated=True)
+        held = rates.tokens_to_hold(TENANT, MODEL, size)
+        rates.learn(TENANT, MODEL, size, held, held)
+
+    print("\n| Prompt | Estimating, µs | Reading the JSON, µs |\n|---|---|---|")
+    for kind, size in (("English", 60), ("English", 2000), ("English", 400_000), ("Russian", 400_000)):
+        text = texts.excerpt(texts.HELD_OUT[kind], size, draw)
+        text = "".join(islice(cycle(text), size * len(text) // len(json.dumps(text))))
+        body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": text}]}).encode()
+        costs = microseconds(partial(estimate, fields(body))), microseconds(partial(fields, body))
+        print(f"| {size:,} bytes of {kind} | {costs[0]:.0f} | {costs[1]:.0f} |")
+    print(
+        f"\nA streamed piece of text: {microseconds(partial(OutputSize().add, [b' token']), 50_000):.2f} µs"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--tokenizer", default=SMOLLM2, help="a Hugging Face repository with a tokenizer.json"
+    )
+    tokenizer = parser.parse_args().tokenizer
+    texts.download()
+    report_accuracy(tokenizer)
+    report_cost(tokenizer)
+
+
+main()

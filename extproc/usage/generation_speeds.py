@@ -1,0 +1,51 @@
+"""How fast each model generates for one request, learned from finished replies."""
+
+from statistics import median
+
+from extproc.domain.values import Outcome
+
+# Until a reply has been timed. Slow for a GPU, so that a guess errs in the tenant's favour.
+START_TOKENS_PER_SECOND = 30.0
+MIN_TOKENS_TO_TIME = 16
+MAX_MODELS = 256
+MAX_TENANTS_PER_MODEL = 31
+# An unstreamed reply's time includes its prefill, which says nothing of this speed.
+_MAX_UNCACHED_PER_OUTPUT_TOKEN = 20
+_WEIGHT_OF_LATEST = 0.2
+# A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of the median.
+_FLOOR = 0.5
+
+
+class GenerationSpeeds:
+    """A moving average for each tenant. One with none of its own goes by the median of the others'."""
+
+    def __init__(self) -> None:
+        self._speeds: dict[str, dict[str, float]] = {}  # by model, then tenant; the latest comes last
+
+    def tokens_per_second(self, tenant: str, model: str) -> float:
+        speeds = self._speeds.get(model)
+        if not speeds:
+            return START_TOKENS_PER_SECOND
+        typical = median(speeds.values())
+        return max(speeds.get(tenant, typical), _FLOOR * typical)
+
+    def learn(self, model: str, outcome: Outcome, choices: int) -> None:
+        """Takes a reply that finished, with counts that the server reported."""
+        usage = outcome.usage
+        if usage is None or (steps := usage.output / choices) < MIN_TOKENS_TO_TIME:
+            return
+        uncached = usage.input - (usage.cached_input or 0)
+        if outcome.first_token is None and uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * steps:
+            return
+        seconds = outcome.duration - (outcome.first_token or outcome.queued)
+        if seconds <= 0:
+            return
+        speeds = self._speeds[model] = self._speeds.pop(model, {})
+        # Averaging the time of a token, not its inverse, keeps one burst from counting for much.
+        latest = seconds / steps
+        earlier = 1 / speeds.pop(outcome.request.tenant, 1 / latest)
+        speeds[outcome.request.tenant] = 1 / (earlier + _WEIGHT_OF_LATEST * (latest - earlier))
+        if len(speeds) > MAX_TENANTS_PER_MODEL:
+            del speeds[next(iter(speeds))]
+        if len(self._speeds) > MAX_MODELS:
+            del self._speeds[next(iter(self._speeds))]
