@@ -24,7 +24,7 @@ from openai.types import Batch
 
 from extproc.batch.reader import MAX_INPUT_BYTES, MAX_LINES
 from extproc.config.schema import MIB
-from extproc.formats.request import BYTES_PER_TOKEN
+from extproc.local.simulated import BYTES_PER_TOKEN
 from testkit.product import Up, chat, client_for
 from testkit.services import Postgres
 from testkit.simulation.pods import modelled_pods

@@ -32,7 +32,7 @@ def encode(value):
 
 
 def chat(model="llama", **fields):
-    return encode({"model": model, "messages": [{"role": "user", "content": "x" * 370}], **fields})
+    return encode({"model": model, "messages": [{"role": "user", "content": "x" * 472}], **fields})
 
 
 def streamed_chat(model="llama"):

@@ -1,4 +1,4 @@
-"""Teaches the estimator 50 mixed requests, then scores it on texts that it was neither taught nor tuned on."""
+"""Teaches the estimator 50 mixed requests, then scores it on texts it was neither taught nor tuned on."""
 
 import argparse
 import json

@@ -16,7 +16,7 @@ from aiohttp import web
 from bench.soak.checks import Checks
 from extproc.domain.address import split_address
 from extproc.formats.request import read_request
-from extproc.local.simulated import SimulatedServer
+from extproc.local.simulated import SimulatedServer, prompt_tokens
 from testkit.product import Up, pool
 
 CLIENTS = 48
@@ -49,7 +49,7 @@ class FaultyPod(SimulatedServer):
         if not fault:
             if request.method == "POST":
                 ask = read_request(await request.read())
-                self._truth[ask.parameters["seed"]] = (ask.prompt_tokens, ask.max_tokens or 0)
+                self._truth[ask.parameters["seed"]] = (prompt_tokens(ask), ask.max_tokens or 0)
             return await super().handle(request)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         with suppress(ConnectionError):

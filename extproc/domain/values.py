@@ -87,6 +87,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     status: int  # 408 if the client left before any reply
     model: str  # the served model, which is what is billed
     was_sent: bool = True  # False if it ended before we let it go to a server
+    counts_as_request: bool = True  # whether it uses up one of a limit on requests
+    input_estimate: int = 0  # what was held for the prompt, if anything is billed
     usage: Usage | None = None  # None if there is nothing to count
     cost: int = 0  # nanos
     pick: Pick | None = None

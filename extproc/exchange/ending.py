@@ -6,6 +6,7 @@ from extproc.domain.values import Refusal, Result
 from extproc.formats.errors import error_type
 
 DEADLINE_EXCEEDED = Refusal(504, "deadline_exceeded", "The request ran past the gateway's deadline.")
+_TIMEOUT_CODES = (DEADLINE_EXCEEDED.code, "upstream_timeout")
 
 
 class Ending(NamedTuple):
@@ -15,6 +16,11 @@ class Ending(NamedTuple):
     status: int
     error_type: str = ""
     error_code: str = ""
+
+    @property
+    def is_broken_off(self) -> bool:
+        """Whether its client or a timeout ended it, while a server may have been at work."""
+        return self.result == "aborted" or self.error_code in _TIMEOUT_CODES
 
     @classmethod
     def of_refusal(cls, refusal: Refusal, *, was_sent: bool) -> "Ending":

@@ -19,6 +19,8 @@ from extproc.domain.values import Body, Outcome, Refusal, Request, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, Ending
+from extproc.exchange.estimate import Estimate
+from extproc.exchange.final_usage import usage_when_broken_off
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.response_tracker import ResponseTracker
@@ -28,6 +30,7 @@ from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.engine_controls import find_in_head
 from extproc.formats.errors import error_for_any_sdk
 from extproc.formats.request import ParsedRequest
+from extproc.routing.stored_responses import ResponseOwner
 from extproc.telemetry import Faults
 from extproc.tenants.principal import UNIDENTIFIED, Principal
 from extproc.usage.limits import LimitReservation
@@ -99,12 +102,14 @@ class Exchange:
         self.reservation: LimitReservation | None = None
         self.placement = placement
         self.edits = _NO_EDITS
+        self.stored_response: ResponseOwner | None = None  # of the response that it reads or continues
+        self._estimate: Estimate | None = None
         self._forwarded_at: float | None = None
 
         # What the response adds.
         self._response: ResponseTracker | None = None
         self._first_token: float | None = None
-        self._stored_response_id = ""
+        self._is_storing = False  # the server will keep the response, whose id is still to come
         self._refusal: Refusal | None = None
         self._outcome: Outcome | None = None
 
@@ -116,8 +121,18 @@ class Exchange:
 
     @property
     def model(self) -> str:
-        """The served model, or else the one that the response names."""
-        return self.request.served_model or (self._response.parser.model if self._response else "")
+        """The served model, or else the one that the response names, or that the server has by default."""
+        named = self.request.served_model or (self._response.parser.model if self._response else "")
+        return named or (self.placement.default_model if self.api.kind == "inference" else "")
+
+    @property
+    def estimate(self) -> Estimate:
+        """For the model that the request is now aimed at."""
+        if self._estimate is None:
+            continued = self.stored_response if self.parsed.previous_response_id else None
+            history_tokens = continued.tokens if continued else 0
+            self._estimate = Estimate(self._billing, self.api, self.request, self.parsed, history_tokens)
+        return self._estimate
 
     @property
     def credentials_are_ours(self) -> bool:
@@ -145,6 +160,7 @@ class Exchange:
 
     def note_parsed(self, parsed: ParsedRequest) -> None:
         self.parsed = parsed
+        self._estimate = None
         self.request = replace(
             self.request,
             model=parsed.model,
@@ -160,6 +176,7 @@ class Exchange:
         """Sets the model that is to serve the request, and so the one that it is billed for."""
         if served_model != self.request.served_model:
             self.request = replace(self.request, served_model=served_model)
+            self._estimate = None
         if self.request.body_bytes:  # a body that is still to come is announced with its request
             self.announce()
 
@@ -173,6 +190,7 @@ class Exchange:
     def mark_forwarded(self) -> None:
         self._advance(Phase.FORWARDED)
         self._forwarded_at = self.clock()
+        self.placement.progress.note_sent(self._forwarded_at)
         self.forget_prompt()
 
     def forget_prompt(self) -> None:
@@ -195,8 +213,14 @@ class Exchange:
                 self.placement.check_served_by(served_by, self.request.served_model)
         config = self.config
         keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
+        if self.api.kind == "stored_response" and self.stored_response:
+            self.edits = ResponseEdits(self.stored_response.alias)
         edits = None if self.mode is Mode.OBSERVE else self.edits
-        self._response = ResponseTracker(self.api, self.parsed, status, headers, edits, keep_bytes)
+        self._response = ResponseTracker(
+            self.api, self.parsed, status, headers, edits, keep_bytes, self.clock
+        )
+        self.placement.progress.note_response(self.clock(), is_work=False)
+        self._is_storing = self._is_stored
         self._advance(Phase.RESPONDING)
 
     def response_headers(self) -> dict[str, str]:
@@ -226,13 +250,16 @@ class Exchange:
             self._faults.report("stream")
             self.end_response()
             return chunk
-        if self._first_token is None and response.has_text:
+        if self._first_token is None and response.first_text_at is not None:
             self._note_first_token()
-        if not self._stored_response_id and self.api.operation == "responses":
-            self._note_response_id(response.parser.response_id)
+        if self._is_storing and response.parser.response_id:
+            self._is_storing = False
+            self._remember_response(response)
         if response.has_ended:
             self._advance(Phase.ENDED)
-        elif self.deadline and self.clock() > self.deadline and not response.parser.saw_finish_reason:
+        elif (
+            self.deadline and response.last_chunk_at > self.deadline and not response.parser.saw_finish_reason
+        ):
             out += self.cut_off(DEADLINE_EXCEEDED) or b""
         return out
 
@@ -253,7 +280,7 @@ class Exchange:
 
     def usage(self) -> Usage | None:
         """What the response has used so far."""
-        return self._response.usage() if self._response else None
+        return self._response.usage(self.estimate) if self._response else None
 
     @property
     def usage_reports(self) -> int:
@@ -288,6 +315,7 @@ class Exchange:
             self._faults.report("settle")
             outcome = self._outcome_after_fault()
         self._outcome = outcome
+        self._faults.contain(self._learn_from, outcome)
         self._faults.contain(self.placement.release, outcome)
         if self.reservation:
             self._faults.contain(self.reservation.settle, outcome)
@@ -300,13 +328,29 @@ class Exchange:
 
     def _note_first_token(self) -> None:
         self._first_token = self.clock() - self._arrived_at
+        self.placement.progress.note_response(self.clock(), is_work=True)
         if lease := self.placement.lease:
             self._faults.contain(lease.first_token)
 
-    def _note_response_id(self, response_id: str) -> None:
-        self._stored_response_id = response_id
-        if response_id:
-            self.placement.remember_response(response_id, self.principal.tenant)
+    @property
+    def _is_stored(self) -> bool:
+        return self.api.operation == "responses" and self.parsed.is_stored
+
+    def _remember_response(self, response: ResponseTracker) -> None:
+        usage = response.usage(self.estimate)
+        tokens = usage.total if usage else 0
+        self.placement.remember_response(
+            response.parser.response_id, self.principal.tenant, tokens, self.edits.alias
+        )
+
+    def _learn_from(self, outcome: Outcome) -> None:
+        if self._response is None or outcome.usage is None:
+            return
+        if self._is_stored and outcome.response_id:  # only now is its whole size known
+            self._remember_response(self._response)
+        if outcome.result == "ok":
+            self.placement.progress.note_response(self.clock(), is_work=True)
+            self.estimate.learn(outcome)
 
     def _error_body(self, refusal: Refusal) -> bytes:
         shape = self.api.dialect.error_object if self.request.method else error_for_any_sdk
@@ -317,12 +361,21 @@ class Exchange:
             return Ending.of_refusal(self._refusal, was_sent=self._forwarded_at is not None)
         return self._response.ending() if self._response else CLIENT_LEFT
 
-    def _final_usage(self) -> Usage | None:
-        if self._response:
-            return self._response.usage()
-        if self._forwarded_at is not None and self._refusal in (None, DEADLINE_EXCEEDED):
-            return self._billing.usage_without_response(self.api, self.parsed)
-        return None
+    def _final_usage(self, ending: Ending) -> Usage | None:
+        if self._forwarded_at is None or self.api.kind != "inference" or not ending.is_broken_off:
+            return self.usage()
+        progress = self.placement.progress
+        return usage_when_broken_off(
+            self.estimate, self._response, progress, self._forwarded_at, self.clock()
+        )
+
+    def _counts_as_request(self, ending: Ending, usage: Usage | None) -> bool:
+        """Whether it uses up one of a limit on requests: not if it reached no server, or one that hung."""
+        if ending.result == "rejected" or self.api.kind == "count_tokens":
+            return False
+        if ending.is_broken_off:
+            return usage is not None if self.api.kind == "inference" else self._forwarded_at is not None
+        return self._response is not None
 
     def _recorded_reply(self) -> Body | None:
         if self._response:
@@ -334,7 +387,7 @@ class Exchange:
 
     def _conclude(self) -> Outcome:
         ending = self._ending()
-        usage = self._final_usage()
+        usage = self._final_usage(ending)
         lease = self.placement.lease
         parser = self._response.parser if self._response else None
         if self._response and self._response.problem:
@@ -347,7 +400,9 @@ class Exchange:
             error_code=ending.error_code,
             model=self.model,
             was_sent=self._forwarded_at is not None or self._response is not None,
+            counts_as_request=self._counts_as_request(ending, usage),
             usage=usage,
+            input_estimate=self.estimate.prompt_tokens if usage else 0,
             cost=self._billing.cost(usage, self.model),
             pick=lease.pick if lease else None,
             pool=lease.endpoint.pool if lease else "",
@@ -371,6 +426,7 @@ class Exchange:
             error_code="internal_error",
             model=self.request.served_model,
             was_sent=self._forwarded_at is not None,
+            counts_as_request=False,
             duration=self.clock() - self._arrived_at,
         )
 

@@ -196,13 +196,15 @@ class RequestPipeline:
         api = exchange.api
         parsed = exchange.parsed
         response_id = exchange.path_id if api.kind == "stored_response" else parsed.previous_response_id
-        return await self.resolver.resolve(exchange.principal, api, parsed.model, response_id)
+        route = await self.resolver.resolve(exchange.principal, api, parsed.model, response_id)
+        exchange.stored_response = self.router.responses.find(response_id)
+        return route
 
     async def _reserve(self, exchange: Exchange) -> None:
         """Holds the most that the request may use against its caller's limits."""
         if not self.limiter.applies_to(exchange.principal):
             return
-        usage = self.billing.usage_to_reserve(exchange.api, exchange.parsed)
+        usage = exchange.estimate.usage_to_reserve()
         cost = self.billing.cost_to_reserve(usage, exchange.request.served_model)
         open_ended = exchange.api.generates_text and not exchange.parsed.max_tokens
         exchange.reservation = await self.limiter.reserve(
@@ -220,7 +222,7 @@ class RequestPipeline:
             is_adapter=self.catalog.parent_of(target.model) is not None,
             prompt=parsed.prompt,
             cache_salt=parsed.cache_salt,
-            prompt_tokens=parsed.prompt_tokens,
+            prompt_tokens=exchange.estimate.prompt_tokens,
             max_output_tokens=parsed.max_tokens if api.generates_text else 0,
             stream=parsed.stream,
             generates=api.kind == "inference" or (api.kind == "unknown" and bool(parsed.prompt)),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from extproc.domain.values import Outcome, Refusal
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.progress import Progress
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission, Ticket
 from extproc.routing.lease import Lease
@@ -30,6 +31,17 @@ class Placement:
     def address(self) -> str:
         """Of the endpoint that answered, or else of the pick."""
         return self._served_by or (self.lease.endpoint.address if self.lease else "")
+
+    @property
+    def progress(self) -> Progress:
+        """The endpoint's. Of a server that is none of ours, nothing is known."""
+        return self.lease.endpoint.progress if self.lease else Progress()
+
+    @property
+    def default_model(self) -> str:
+        """What the endpoint runs for a request that names no model."""
+        models = self.lease.endpoint.models if self.lease else {}
+        return next((name for name, card in models.items() if not card.get("parent")), "")
 
     async def acquire(self, request: RoutingRequest, candidates: Callable[[], Sequence[Endpoint]]) -> None:
         """Takes a lease, waiting in the queue while every candidate is full. Raises Refusal."""
@@ -61,11 +73,12 @@ class Placement:
         if self._fleet.at(address) not in self._catalog.serving(model):
             raise Refusal(502, "wrong_endpoint", "A server that does not serve this model answered.")
 
-    def remember_response(self, response_id: str, tenant: str) -> None:
+    def remember_response(self, response_id: str, tenant: str, tokens: int, alias: str) -> None:
         """Notes that the endpoint stores this response, so that follow-ups go there."""
         if self.lease:
             endpoint = self.lease.endpoint
-            self._router.responses.remember(response_id, ResponseOwner(tenant, endpoint.key, endpoint.pool))
+            owner = ResponseOwner(tenant, endpoint.key, endpoint.pool, tokens, alias)
+            self._router.responses.remember(response_id, owner)
 
     def release(self, outcome: Outcome) -> None:
         if self.lease:

@@ -1,15 +1,18 @@
 """Follows one response as it passes: picks its decoder, and says how it ended and what it used."""
 
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from extproc.domain.values import Body, Refusal, Result, Usage
 from extproc.exchange.ending import Ending
+from extproc.exchange.estimate import Estimate
 from extproc.exchange.headers import content_length
 from extproc.formats.apis import Api
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.errors import error_type
 from extproc.formats.json_decoder import JsonDecoder, ObjectEnd
+from extproc.formats.output_size import OutputSize
 from extproc.formats.request import ParsedRequest
 from extproc.formats.stream_decoder import StreamDecoder
 
@@ -32,10 +35,16 @@ class ResponseTracker:
         headers: Mapping[str, str],
         edits: ResponseEdits | None,
         keep_bytes: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
         self.parser = api.dialect.parser(parsed.choices_per_prompt, parsed.prompts)
         self.has_ended = False
+        self.first_chunk_at = 0.0
+        self.last_chunk_at = 0.0
+        self.first_text_at: float | None = None  # streams only
+        self._clock = clock
+        self._output = OutputSize(parsed.choices if parsed.echoes_prompt and parsed.stream else 0)
         self._api = api
         self._parsed = parsed
         self._status = status
@@ -67,9 +76,30 @@ class ResponseTracker:
         return self._why_unreadable or decoding_problem or ("usage_missing" if is_unreported else "")
 
     @property
-    def has_text(self) -> bool:
-        """Whether a stream has had its first token."""
-        return isinstance(self._decoder, StreamDecoder) and self._decoder.output_estimate > 0
+    def is_error(self) -> bool:
+        return self._status >= 300
+
+    @property
+    def is_event_stream(self) -> bool:
+        return isinstance(self._decoder, StreamDecoder)
+
+    @property
+    def shows_work(self) -> bool:
+        """Whether the model has begun. A stream's headers come before that, as do Responses' first events."""
+        if self.is_event_stream and self._api.operation == "responses":
+            return self._output.pieces > 0 or self.parser.usage_reports > 0
+        return self._decoder is not None
+
+    @property
+    def has_all_choices(self) -> bool:
+        return len(self.parser.finish_reasons) >= self._parsed.choices
+
+    @property
+    def seconds_of_hidden_reasoning(self) -> float:
+        """How long a stream that was told to hide its reasoning took to get to its text, uncounted."""
+        if not self._parsed.hides_reasoning or "output" in self.parser.counts():
+            return 0
+        return (self.first_text_at or self.last_chunk_at) - self.first_chunk_at
 
     @property
     def is_cut_off(self) -> bool:
@@ -79,9 +109,12 @@ class ResponseTracker:
         """What to send on: the very same object if nothing changes."""
         if self.has_ended:
             return chunk
+        self.last_chunk_at = self._clock()
         plain = self._inflate(self._inflater, chunk) if self._inflater else chunk
         decoder = self._decoder or self._choose_decoder(plain, end)
         out = decoder.feed(plain) if decoder and plain else plain
+        if self.first_text_at is None and self._output.pieces and self.is_event_stream:
+            self.first_text_at = self.last_chunk_at
         if self._remaining_bytes is not None:
             self._remaining_bytes -= len(chunk)
             end = end or self._remaining_bytes <= 0
@@ -108,9 +141,9 @@ class ResponseTracker:
         self._keep(last_events)
         return last_events
 
-    def usage(self) -> Usage | None:
+    def usage(self, estimate: Estimate) -> Usage | None:
         """None if there is nothing to bill."""
-        usage = self._final_usage or self._usage_so_far()
+        usage = self._final_usage or self._usage_so_far(estimate)
         self._final_usage = usage if self.has_ended else None
         return usage
 
@@ -131,8 +164,7 @@ class ResponseTracker:
 
     def body(self) -> Body | None:
         """What was kept of the response, as the client got it."""
-        is_event_stream = isinstance(self._decoder, StreamDecoder)
-        return Body(bytes(self._kept), self._size, is_event_stream) if self._keep_bytes else None
+        return Body(bytes(self._kept), self._size, self.is_event_stream) if self._keep_bytes else None
 
     @property
     def _is_generating(self) -> bool:
@@ -149,31 +181,35 @@ class ResponseTracker:
                 rest += decoder.fail(_CUT_SHORT)
         return rest
 
-    def _usage_so_far(self) -> Usage | None:
+    def _usage_so_far(self, estimate: Estimate) -> Usage | None:
         if not self._api.billed or self._status >= 300:
             return None
         parser = self.parser
-        output = self._decoder.output_estimate if self._decoder and self._api.generates_text else 0
-        if not parser.usage_reports and (self._api.kind == "unknown" or (parser.error and not output)):
+        pieces = self._output.pieces if self._api.generates_text else 0
+        if not parser.usage_reports and (self._api.kind == "unknown" or (parser.error and not pieces)):
             return None
-        if self._parsed.max_tokens:
-            output = min(output, self._parsed.max_tokens * self._parsed.choices)
-        return parser.usage(self._parsed.prompt_tokens, output)
+        usage = parser.usage(0, pieces)
+        if usage.source == "reported":  # as it mostly is, and then nothing need be estimated
+            return usage
+        return parser.usage(
+            estimate.input_tokens(), estimate.output_tokens(self._output, self.is_event_stream)
+        )
 
     def _choose_decoder(self, start: bytes, end: bool) -> BodyDecoder | None:
         """Goes by the first byte, since the media type may be missing or wrong."""
         first = start[:1024].lstrip(b" \t\r\n\xef\xbb\xbf")[:1]
         if self._why_unreadable or not (first or end):
             return None
+        self.first_chunk_at = self.last_chunk_at
         if first == b"{":
-            self._decoder = JsonDecoder(self._api.dialect, self.parser, self._edits)
+            self._decoder = JsonDecoder(self._api.dialect, self.parser, self._edits, self._output)
             # A body that is held for editing may end in trailers, and a reply to those cannot carry it.
             if self._edits.alias and self._remaining_bytes is None:
                 self._object_end = ObjectEnd()
         elif first == b"[":
-            self._decoder = JsonDecoder(self._api.dialect, self.parser, ResponseEdits())
+            self._decoder = JsonDecoder(self._api.dialect, self.parser, ResponseEdits(), self._output)
         elif self._is_labelled_stream or (first and first in b"de:"):
-            self._decoder = StreamDecoder(self._api.dialect, self.parser, self._edits)
+            self._decoder = StreamDecoder(self._api.dialect, self.parser, self._edits, self._output)
         else:
             self._why_unreadable = "unknown_format"
         return self._decoder

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from extproc.fleet.progress import Progress
+
 ModelCard = dict[str, Any]
 
 STALE_SECONDS = 5
@@ -30,6 +32,7 @@ class EngineLoad(Struct, frozen=True, kw_only=True):
     adapters: frozenset[str] = frozenset()  # LoRA adapters in use
     max_adapters: int | None = None
     asleep: bool = False  # it has put its weights away, and would hang on a request
+    steps: float | None = None  # a counter that moves whenever the engine generates
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +50,7 @@ class Endpoint:
     engine: str = ""  # vllm, sglang, llama.cpp or tensorrt-llm; empty if not recognised
     models: dict[str, ModelCard] = field(default_factory=dict)  # from /v1/models; adapters have a `parent`
     load: EngineLoad | None = None
+    progress: Progress = field(default_factory=Progress)
     probed: bool = False  # the first probe has ended, well or badly
     is_reachable: bool | None = None  # whether the last probe could connect; None if that is unclear
     asleep: bool = False  # as it last said

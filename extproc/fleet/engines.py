@@ -27,6 +27,7 @@ class Engine(Struct, frozen=True):
     cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
     awake: tuple[str, ...] = ()  # a metric, and the label of its series that is 0 while the engine sleeps
+    steps: str = ""  # a counter that moves at each step of generating, and not only when a request ends
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
     running_counts: Literal["usage", "timings"] = "usage"  # the member that every event has, on request
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
@@ -44,6 +45,7 @@ ENGINES = (
         cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
         adapters="vllm:lora_requests_info",
         awake=("vllm:engine_sleep_state", 'sleep_state="awake"'),
+        steps="vllm:iteration_tokens_total_count",
         priority_header="x-vllm-priority",
         priority_sign=-1,
     ),
@@ -53,6 +55,7 @@ ENGINES = (
         "sglang:num_queue_reqs",
         "sglang:num_running_reqs",
         cache_use=("sglang:token_usage",),
+        steps="sglang:realtime_tokens_total",
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
         priority_header="x-override-priority",
@@ -62,6 +65,7 @@ ENGINES = (
         "llamacpp",
         "llamacpp:requests_deferred",
         "llamacpp:requests_processing",
+        steps="llamacpp:n_decode_total",
         reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
         running_counts="timings",
     ),
@@ -93,6 +97,7 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
         if waiting := _values(page, engine.waiting):
             running = _values(page, engine.running)
             use = next(filter(None, (_values(page, name) for name in engine.cache_use)), None)
+            steps = _values(page, engine.steps) if engine.steps else []
             adapters, max_adapters = _adapters(page, engine)
             return engine.name, EngineLoad(
                 read_at=read_at,
@@ -103,6 +108,7 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
                 adapters=adapters,
                 max_adapters=max_adapters,
                 asleep=_is_asleep(page, engine),
+                steps=sum(steps) if steps else None,
             )
     return None
 

@@ -129,6 +129,8 @@ class Prober:
         endpoint.is_reachable = is_reachable
         endpoint.engine = engine or endpoint.engine
         endpoint.load = load
+        if load and load.steps is not None:
+            endpoint.progress.note_reading(load.read_at, load.steps, load.cache_use)
         if endpoint in self._schedules:
             self._schedules[endpoint][1].last = time.monotonic()
         if endpoint.asleep != was_asleep:

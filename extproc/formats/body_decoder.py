@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from extproc.formats.jsonbytes import fields, set_member
-from extproc.formats.request import BYTES_PER_TOKEN
+from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
 
 
@@ -28,9 +28,9 @@ class BodyDecoder(ABC):
     Without edits it holds nothing back.
     """
 
-    def __init__(self, parser: ResponseParser, edits: ResponseEdits) -> None:
+    def __init__(self, parser: ResponseParser, edits: ResponseEdits, output: OutputSize) -> None:
         self.parser = parser
-        self.output_estimate = 0
+        self._output = output
         self.problem = ""  # why some of the reply could not be read
         self._edits = edits
         self._editing = bool(edits)
@@ -43,10 +43,6 @@ class BodyDecoder(ABC):
     @abstractmethod
     def finish(self) -> bytes:
         """The reply has ended. Gives whatever was still held."""
-
-    def _estimate_output(self, pieces: list[bytes]) -> None:
-        for piece in pieces:
-            self.output_estimate += len(piece) // BYTES_PER_TOKEN or 1
 
     def _restore_alias(self, document: bytes) -> bytes:
         """Only where the API names the model: the same name may stand in text or in a tool's arguments."""

@@ -36,6 +36,7 @@ class Dialect:
 
     # Requests. The prompt's keys are in the order of chat templates, which is what a prefix cache sees.
     prompt_keys: tuple[str, ...] = PROMPT_KEYS
+    has_chat_template: bool = True  # the server lays the prompt out as a conversation
     binding_limit_keys: tuple[str, ...] = OUTPUT_LIMIT_KEYS  # the output limits that every server obeys
     takes_stream_options: bool = False  # its streams report usage only if `stream_options` asks
 

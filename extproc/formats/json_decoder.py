@@ -12,6 +12,7 @@ from msgspec import Raw
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
 from extproc.formats.jsonbytes import InvalidJson, decode
+from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
 
 MAX_WHOLE_BYTES = 4 * 1024 * 1024
@@ -44,8 +45,10 @@ class ObjectEnd:
 class JsonDecoder(BodyDecoder):
     """Keeps the body until it ends, and then reads it once."""
 
-    def __init__(self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits) -> None:
-        super().__init__(parser, edits)
+    def __init__(
+        self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits, output: OutputSize
+    ) -> None:
+        super().__init__(parser, edits, output)
         self._find_text = dialect.whole_text.findall
         self._editing = bool(edits.alias)
         self._kept = bytearray()
@@ -83,7 +86,7 @@ class JsonDecoder(BodyDecoder):
 
     def _measure(self, data: bytes) -> None:
         if self._generates_text:
-            self._estimate_output(self._find_text(data))
+            self._output.add(self._find_text(data))
 
     def _note_passing_counts(self) -> None:
         for match in _COUNTS.finditer(self._kept):

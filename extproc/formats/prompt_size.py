@@ -53,6 +53,8 @@ _MIN_WINDOWS = 4
 
 _STARTS_WITH_AN_ID = re.compile(rb"\[[\s\[]*\d")
 _LIST_OF_TEXTS = re.compile(rb'\[\s*["\[{]')
+_LIST_OF_STRINGS = re.compile(rb'\[\s*"')
+_LINE_BREAKS = TEXT_FEATURES.index("line_breaks")
 _NO_TEXT = [0.0] * len(TEXT_FEATURES)
 
 
@@ -86,6 +88,10 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                 media_items += removed[1] * repeats
             counts = sample.count_without(_SCAFFOLDING)
             messages += sample.pieces.count(b"role") * sample.scale
+            if _LIST_OF_STRINGS.match(value):  # each of them is one token at the least, as a line is
+                counts[_LINE_BREAKS] += (
+                    sample.pieces.count(b",") + sample.pieces.count(b", ")
+                ) * sample.scale
         if key in _QUERY_KEYS:
             counts = [count * repeats for count in counts]
             messages += repeats  # each pair has special tokens around it, as a message has

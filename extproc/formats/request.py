@@ -1,13 +1,10 @@
 """What a request's body asks for, and the two edits that we make to it."""
 
-import math
-import re
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from extproc.formats.dialect import OUTPUT_LIMIT_KEYS, Dialect
 from extproc.formats.dialects.chat import PLAIN
@@ -21,11 +18,9 @@ from extproc.formats.jsonbytes import (
     small_value,
     text,
 )
+from extproc.formats.prompt_size import PromptSize, count_texts, measure_prompt
 
-BYTES_PER_TOKEN = 4
-TOKENS_PER_MEDIA_ITEM = 1000
 MAX_COUNT = 10**7
-MAX_PROMPTS_COUNTED = 10_000
 
 _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
@@ -34,13 +29,6 @@ _PARAMETER_KEYS = frozenset(
 _GUARDED_KEYS = frozenset(("stream", "background", "n", *OUTPUT_LIMIT_KEYS))
 # vLLM reads flags as pydantic does.
 _TRUE_WORDS = ("true", "1", "on", "t", "y", "yes")
-
-_MEDIA_SAMPLE_STRIDE = 8192
-_BASE64_RUN = re.compile(rb"[A-Za-z0-9+/\\]{128}")
-_MEDIA = re.compile(rb'(?:;base64,|"data"\s*:\s*")[A-Za-z0-9+/=\\]{1024,}+')
-_TOKEN_IDS = re.compile(rb"\[\s*(?:\[\s*)?\d")
-_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
-_ONE_PROMPT = re.compile(rb'"(?:[^"\\]++|\\.)*+"|\[[^\]]*+')
 
 
 class ParsedRequest(Struct, kw_only=True):
@@ -55,9 +43,12 @@ class ParsedRequest(Struct, kw_only=True):
     prompts: int = 1
     max_tokens: int | None = None
     prompt: Sequence[memoryview] = ()
-    prompt_tokens: int = 0  # estimated
+    size: PromptSize = PromptSize()
+    echoes_prompt: bool = False
+    hides_reasoning: bool = False
     cache_salt: bytes = b""
     previous_response_id: str = ""
+    is_stored: bool = True  # unless it sets `store` to false
     background: bool = False
     chooses_id: bool = False  # vLLM lets a request name its own response
     engine_controls: tuple[SentControl, ...] = ()
@@ -85,12 +76,15 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         wants_running_usage=_flag(options.get("continuous_usage_stats")),
         wants_running_timings=small_value(found.get("timings_per_token")) is True,
         choices_per_prompt=_count(settings.get("n", 1)) or 1,
-        prompts=_count_prompts(found.get("prompt")),
+        prompts=count_texts(found.get("prompt")),
         max_tokens=_output_limit(settings, dialect),
         prompt=prompt,
-        prompt_tokens=sum(map(estimate_tokens, prompt)),
+        size=measure_prompt(found, templated=dialect.has_chat_template),
+        echoes_prompt="echo" in found and "prompt" in found and _flag(small_value(found["echo"])),
+        hides_reasoning="include_reasoning" in found and _is_off(small_value(found["include_reasoning"])),
         cache_salt=bytes(found.get("cache_salt", b"")),
         previous_response_id=text(small_value(found.get("previous_response_id"))),
+        is_stored=not ("store" in found and _is_off(small_value(found["store"]))),
         background=_flag(small_value(found.get("background"))),
         chooses_id="request_id" in found,
         engine_controls=find_in_body(found, dialect.name),
@@ -118,20 +112,13 @@ def with_stream_options(body: bytes, *names: str) -> bytes:
     return set_member(body, "stream_options", options)
 
 
-def estimate_tokens(value: memoryview) -> int:
-    if _TOKEN_IDS.match(value):
-        return bytes(value).count(b",") + 1
-    size, media_items = len(value), 0
-    # Searching a long prompt for media costs as much as parsing it, so a few samples decide whether to.
-    if any(_BASE64_RUN.match(value, at) for at in range(2048, size, _MEDIA_SAMPLE_STRIDE)):
-        for match in _MEDIA.finditer(value):
-            size -= match.end() - match.start()
-            media_items += 1
-    return math.ceil(size / BYTES_PER_TOKEN) + media_items * TOKENS_PER_MEDIA_ITEM
-
-
 def _flag(value: object) -> bool:
     return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
+
+
+def _is_off(value: object) -> bool:
+    """For a flag that is on unless it is set."""
+    return value is not None and not _flag(value)
 
 
 def _count(value: Any) -> int | None:
@@ -148,12 +135,6 @@ def _output_limit(settings: dict[str, Any], dialect: Dialect) -> int | None:
     given = {key: _count(settings[key]) or 0 for key in OUTPUT_LIMIT_KEYS if settings.get(key) is not None}
     binds = any(key in given for key in dialect.binding_limit_keys)
     return max(given.values()) if binds and all(given.values()) else None  # llama.cpp reads -1 as no limit
-
-
-def _count_prompts(prompt: Raw | None) -> int:
-    if prompt is None or not _SEVERAL_PROMPTS.match(prompt):
-        return 1
-    return sum(1 for _ in islice(_ONE_PROMPT.finditer(prompt, 1), MAX_PROMPTS_COUNTED))
 
 
 def _is_plain_number(value: object) -> bool:

@@ -9,6 +9,7 @@ from extproc.formats import sse
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
 from extproc.formats.jsonbytes import InvalidJson, remove_members
+from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
 
 _MODEL_KEY = b'"model"'
@@ -34,8 +35,10 @@ class _AliasTemplate(NamedTuple):
 class StreamDecoder(BodyDecoder):
     """Reads events as they come. With edits, it holds back the start of an event until its end arrives."""
 
-    def __init__(self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits) -> None:
-        super().__init__(parser, edits)
+    def __init__(
+        self, dialect: Dialect, parser: ResponseParser, edits: ResponseEdits, output: OutputSize
+    ) -> None:
+        super().__init__(parser, edits, output)
         self._framer = sse.Framer()
         self._find_text = dialect.streamed_text.findall
         self._find_marker = parser.marker.search
@@ -86,7 +89,7 @@ class StreamDecoder(BodyDecoder):
                 return whole
             if edited == whole:
                 edited = whole
-        self.parser.has_uncounted_text = self.output_estimate > self._counted_output
+        self.parser.has_uncounted_text = self._output.pieces > self._counted_output
         return edited
 
     def _skim(self, events: bytes) -> bytes | None:
@@ -110,9 +113,9 @@ class StreamDecoder(BodyDecoder):
             if index is None:
                 return None
             self.parser.unread_running[index[1]] = pieces[at]
-        self._estimate_output(self._find_text(bare))
+        self._output.add(self._find_text(bare))
         if bare is not events:
-            self._counted_output = self.output_estimate
+            self._counted_output = self._output.pieces
         return out
 
     def _is_marked(self, events: bytes) -> bool:
@@ -121,7 +124,7 @@ class StreamDecoder(BodyDecoder):
     def _read_event(self, event: bytes) -> bytes:
         if self.parser.saw_last_event:
             return event
-        self._estimate_output(self._find_text(event))
+        self._output.add(self._find_text(event))
         data = edited = sse.event_data(event)
         try:
             if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):
@@ -148,7 +151,7 @@ class StreamDecoder(BodyDecoder):
         reports = parser.usage_reports
         usage_only = parser.read(data)
         if parser.usage_reports > reports:
-            self._counted_output = self.output_estimate
+            self._counted_output = self._output.pieces
         if member := parser.running_member:
             hidden = {"usage": self._edits.hide_running_usage, "timings": self._edits.hide_running_timings}
             self._split_at_running = _SPLIT_AT_RUNNING[member]

@@ -1,6 +1,7 @@
 """A simulated model server, for the demo and for tests of faults and load. It runs no model."""
 
 import asyncio
+import math
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from aiohttp import web
 from extproc.domain.address import join_address
 from extproc.formats.apis import canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson
-from extproc.formats.request import BYTES_PER_TOKEN, ParsedRequest, read_request
+from extproc.formats.request import ParsedRequest, read_request
 from extproc.local.simulated_replies import Generation, scores
 
+BYTES_PER_TOKEN = 4
 BLOCK_TOKENS = 16
 CACHE_BLOCKS = 8192
 DEFAULT_OUTPUT_TOKENS = 24
@@ -64,16 +66,16 @@ class SimulatedServer:
         try:
             await asyncio.sleep(self.first_token_seconds)
             if api.generates_text:
-                counts = (ask.prompt_tokens, self._use_cache(ask), output)
+                counts = (prompt_tokens(ask), self._use_cache(ask), output)
                 generation = Generation(
                     api.dialect.name, model, *counts, ask.wants_usage, ask.wants_running_usage
                 )
                 response = await self._generate(request, generation, ask.stream)
             else:
-                response = web.json_response(scores(api.operation, model, ask.prompt_tokens))
+                response = web.json_response(scores(api.operation, model, prompt_tokens(ask)))
         finally:
             self.running -= 1
-        self.totals.update(requests=1, input=ask.prompt_tokens, output=output)
+        self.totals.update(requests=1, input=prompt_tokens(ask), output=output)
         return response
 
     def metrics_page(self) -> str:
@@ -115,7 +117,12 @@ class SimulatedServer:
             self._cache.move_to_end(block)
         while len(self._cache) > CACHE_BLOCKS:
             self._cache.popitem(last=False)
-        return min(hits * BLOCK_TOKENS, ask.prompt_tokens)
+        return min(hits * BLOCK_TOKENS, prompt_tokens(ask))
+
+
+def prompt_tokens(parsed: ParsedRequest) -> int:
+    """A simulated server's count. It has no tokenizer, and goes by the prompt's bytes."""
+    return parsed.size.token_ids or math.ceil(sum(map(len, parsed.prompt)) / BYTES_PER_TOKEN)
 
 
 def _error(status: int, message: str) -> web.Response:

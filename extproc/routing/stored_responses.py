@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from extproc.routing.replication.interface import Replication
 
@@ -17,6 +18,8 @@ class ResponseOwner(Struct, frozen=True, gc=False):
     tenant: str
     endpoint_key: str
     pool: str
+    tokens: int = 0  # its input and output, which are the history of a follow-up
+    alias: str = ""  # the name that its client asked for, if that was not the served one
 
 
 class _Entry(Struct, frozen=True, gc=False):
@@ -39,12 +42,17 @@ class StoredResponses:
             self._replication.response_stored(response_id, owner)
 
     def learn(self, response_id: str, owner: ResponseOwner) -> bool:
-        """Enters a response, and says whether it is new.
+        """Enters a response, and says whether that was news.
 
-        The first owner stands, so that nobody takes over an id by making a server repeat it.
+        The first owner stands, so that nobody takes over an id by making a server repeat it. Only the size
+        may change, since a stream has its id before its end.
         """
-        if response_id in self._entries:
-            return False
+        if entry := self._entries.get(response_id):
+            known = entry.owner
+            if owner.tokens in (0, known.tokens) or replace(owner, tokens=known.tokens) != known:
+                return False
+            self._entries[response_id] = _Entry(owner, entry.learned_at)
+            return True
         self._entries[response_id] = _Entry(owner, self._clock())
         self._oldest_first.append(response_id)
         if len(self._entries) > MAX_RESPONSES:

@@ -29,20 +29,17 @@ class GenerationSpeeds:
         typical = median(speeds.values())
         return max(speeds.get(tenant, typical), _FLOOR * typical)
 
-    def learn(self, model: str, outcome: Outcome, choices: int) -> None:
+    def learn(self, model: str, outcome: Outcome) -> None:
         """Takes a reply that finished, with counts that the server reported."""
         usage = outcome.usage
-        if usage is None or (steps := usage.output / choices) < MIN_TOKENS_TO_TIME:
+        latest = outcome.seconds_per_token(MIN_TOKENS_TO_TIME)
+        if usage is None or not latest:
             return
         uncached = usage.input - (usage.cached_input or 0)
-        if outcome.first_token is None and uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * steps:
-            return
-        seconds = outcome.duration - (outcome.first_token or outcome.queued)
-        if seconds <= 0:
+        if outcome.first_token is None and uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * usage.output:
             return
         speeds = self._speeds[model] = self._speeds.pop(model, {})
         # Averaging the time of a token, not its inverse, keeps one burst from counting for much.
-        latest = seconds / steps
         earlier = 1 / speeds.pop(outcome.request.tenant, 1 / latest)
         speeds[outcome.request.tenant] = 1 / (earlier + _WEIGHT_OF_LATEST * (latest - earlier))
         if len(speeds) > MAX_TENANTS_PER_MODEL:

@@ -63,7 +63,7 @@ _NOISE_TOKENS = 4
 _OUTLIER_DEVIATIONS = 2.5
 # Each lesson restores this share of the starting doubt, so that rates follow a model that was replaced.
 _FORGETTING = 0.001
-# A lesson costs as much CPU as ten estimates, so a fit earns them by its requests, and keeps some for surprises.
+# A lesson costs the CPU of five estimates. A fit earns them by its requests, and keeps some for surprises.
 _MAX_CREDIT = 96
 _CREDIT_FOR_SURPRISES = 32
 _CREDIT_PER_REQUEST = 1 / 64
@@ -184,7 +184,8 @@ class TokenRates:
         fit = fit or _Fit()
         fit.learn(size.counts, tokens)
         self._keep(tenant, model, fit)
-        shared = self._shared[model] = self._shared.pop(model, None) or _SharedRates()
+        shared = self._shared.pop(model) if model in self._shared else _SharedRates()
+        self._shared[model] = shared
         if len(self._shared) > MAX_MODELS:
             del self._shared[next(iter(self._shared))]
         for feature, count in enumerate(size.counts):
@@ -215,4 +216,5 @@ class TokenRates:
 
 
 def _dot(left: Sequence[float], right: Sequence[float]) -> float:
-    return sum(map(mul, left, right))
+    total: float = sum(map(mul, left, right))
+    return total

@@ -18,8 +18,8 @@ from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
 from extproc.formats.apis import find_api
-from extproc.formats.request import BYTES_PER_TOKEN, ParsedRequest, read_request
-from extproc.local.simulated import DEFAULT_OUTPUT_TOKENS, SimulatedServer
+from extproc.formats.request import ParsedRequest, read_request
+from extproc.local.simulated import BYTES_PER_TOKEN, DEFAULT_OUTPUT_TOKENS, SimulatedServer, prompt_tokens
 from extproc.local.simulated_replies import Generation
 from testkit.simulation.engine import BLOCK_TOKENS, Engine, Job
 
@@ -42,7 +42,7 @@ class ModelledPod(SimulatedServer):
         ask = read_request(await request.read())
         started, done = asyncio.Event(), asyncio.Event()
         output = ask.max_tokens or DEFAULT_OUTPUT_TOKENS
-        job = Job(_blocks(ask), max(1, ask.prompt_tokens), output, started.set, done.set)
+        job = Job(_blocks(ask), max(1, prompt_tokens(ask)), output, started.set, done.set)
         clock = asyncio.get_running_loop().time
         self.engine.submit(job, clock())
         self._schedule()
@@ -107,7 +107,7 @@ async def _respond(
 
 def _blocks(ask: ParsedRequest) -> list[int]:
     prompt, blocks = b"".join(ask.prompt), [0]
-    for end in range(BLOCK_BYTES, min(len(prompt), ask.prompt_tokens * BYTES_PER_TOKEN) + 1, BLOCK_BYTES):
+    for end in range(BLOCK_BYTES, min(len(prompt), prompt_tokens(ask) * BYTES_PER_TOKEN) + 1, BLOCK_BYTES):
         blocks.append(xxh3_64_intdigest(prompt[end - BLOCK_BYTES : end], blocks[-1]))
     return blocks[1:]
 

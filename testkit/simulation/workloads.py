@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from extproc.formats.request import BYTES_PER_TOKEN
+from extproc.local.simulated import BYTES_PER_TOKEN
 from testkit.simulation.engine import BLOCK_TOKENS
 
 TRACE_CLUMP_SECONDS = 3

@@ -245,10 +245,13 @@ CHAT = Dialect(
 )
 COMPLETIONS = Dialect(
     name="completions",
+    has_chat_template=False,
     binding_limit_keys=("max_tokens",),
     takes_stream_options=True,
     parser=ChatParser,
     reassemble=_reassemble,
 )
 # Embeddings, rerank and routes that we do not know: all that we read of them is the usage object.
-PLAIN = Dialect(name="plain", generates_text=False, parser=ChatParser, reassemble=_reassemble)
+PLAIN = Dialect(
+    name="plain", generates_text=False, has_chat_template=False, parser=ChatParser, reassemble=_reassemble
+)

@@ -98,13 +98,15 @@ class WireOwner(Struct, frozen=True, array_like=True, gc=False):
     tenant: str
     endpoint_key: str
     pool: str
+    tokens: int = 0
+    alias: str = ""
 
     @classmethod
     def of(cls, owner: ResponseOwner) -> Self:
-        return cls(owner.tenant, owner.endpoint_key, owner.pool)
+        return cls(owner.tenant, owner.endpoint_key, owner.pool, owner.tokens, owner.alias)
 
     def owner(self) -> ResponseOwner:
-        return ResponseOwner(self.tenant, self.endpoint_key, self.pool)
+        return ResponseOwner(self.tenant, self.endpoint_key, self.pool, self.tokens, self.alias)
 
 
 class ResponsesStored(_Event, frozen=True, tag="Stored"):
@@ -122,6 +124,7 @@ class WireLoad(Struct, frozen=True, kw_only=True):
     adapters: frozenset[str] = frozenset()
     max_adapters: int | None = None
     asleep: bool = False
+    steps: float | None = None
 
     @classmethod
     def of(cls, load: EngineLoad, now: float) -> Self:

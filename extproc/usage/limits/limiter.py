@@ -48,7 +48,7 @@ class LimitReservation:
     def settle(self, outcome: Outcome) -> None:
         """Replaces what is held with what was used."""
         used = {
-            "requests": int(outcome.was_sent and outcome.result != "rejected"),
+            "requests": int(outcome.counts_as_request),
             "tokens": outcome.usage.total if outcome.usage else 0,
             "spend": outcome.cost,
             "concurrent": 0,

@@ -11,7 +11,7 @@ from extproc.usage.token_rates import TokenRates
 
 IMAGE = base64.b64encode(random.Random(0).randbytes(150_000)).decode()
 DATA_URL = f"data:image/png;base64,{IMAGE}"
-RUSSIAN = "Сегодня утром мы долго гуляли по берегу реки и говорили о книгах. "  # noqa: RUF001
+RUSSIAN = "Сегодня утром мы долго гуляли по берегу реки и говорили о книгах. "
 ENGLISH = "The keeper of the lighthouse wrote down the weather every morning. "
 
 

@@ -11,7 +11,7 @@ from extproc.exchange.rewriting import rewrite_body
 from extproc.fleet.engines import engine_named
 from extproc.formats.apis import DIALECTS, canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson, fields, members, remove_members, set_member
-from extproc.formats.request import TOKENS_PER_MEDIA_ITEM, read_request, repeats_model
+from extproc.formats.request import read_request, repeats_model
 
 KEYS = st.sampled_from(["model", "a", 'mo"del', "é", ""])
 VALUES = st.recursive(
@@ -84,7 +84,7 @@ def test_a_repeated_model_is_seen_however_it_is_spelt():
 )
 def test_any_prompt_is_read(fields, prompts):
     ask = read_request(json.dumps(fields).encode())
-    assert ask.prompt_tokens > 0
+    assert ask.size.token_ids or any(ask.size.counts)
     assert ask.choices == prompts
 
 
@@ -102,12 +102,6 @@ def test_any_prompt_is_read(fields, prompts):
 )
 def test_a_key_that_the_server_may_ignore_is_no_output_limit(dialect, fields, limit):
     assert read_request(json.dumps(fields).encode(), DIALECTS[dialect]).max_tokens == limit
-
-
-def test_an_image_is_not_estimated_by_its_size():
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 1_000_000}}
-    ask = read_request(json.dumps({"messages": [{"content": [image]}]}).encode())
-    assert TOKENS_PER_MEDIA_ITEM < ask.prompt_tokens < TOKENS_PER_MEDIA_ITEM + 50
 
 
 def test_logged_parameters_hold_no_text():

@@ -1,0 +1,124 @@
+"""What a request may use before it runs, and what it is billed when no server says.
+
+docs/metering.md gives the rules, and their reasons.
+"""
+
+from extproc.domain.values import Outcome, Request, Usage
+from extproc.exchange.billing import Billing
+from extproc.fleet.progress import Progress
+from extproc.formats.apis import Api
+from extproc.formats.output_size import OutputSize
+from extproc.formats.request import ParsedRequest
+
+# How many tokens of a prompt a server reads in the time that it generates one: on a GPU, and at the worst.
+USUAL_PREFILL_SPEEDUP = 100
+LEAST_PREFILL_SPEEDUP = 10
+# A server that is silent for longer than its work could take, and this much more, has hung.
+GRACE_SECONDS = 1
+# One that does not count its steps gets this many times as long as the work should take.
+OVERDUE_FACTOR = 3
+# A shorter pause in a stream is not taken for hidden output.
+MIN_SILENT_SECONDS = 1
+
+
+class Estimate:
+    """The tokens of one request on one model, as far as they can be told without the server's count."""
+
+    def __init__(
+        self, billing: Billing, api: Api, request: Request, parsed: ParsedRequest, history_tokens: int
+    ) -> None:
+        """`history_tokens` is the size of the stored response that the request continues."""
+        self._billing = billing
+        self._api = api
+        self._parsed = parsed
+        self._tenant = request.tenant
+        self._model = billing.base_model(request.served_model)
+        self._history_tokens = history_tokens
+        # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
+        self.prompt_tokens = history_tokens + billing.rates.tokens_to_hold(
+            self._tenant, self._model, parsed.size
+        )
+
+    def usage_to_reserve(self) -> Usage:
+        """The prompt, and all the output that the request allows."""
+        max_tokens = self._parsed.max_tokens or self._billing.default_max_tokens
+        input_tokens = self.prompt_tokens if self._api.billed else 0
+        output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
+        return Usage(input_tokens, output_tokens, source="estimated")
+
+    def input_tokens(self) -> int:
+        tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
+        return self._history_tokens + tokens
+
+    def output_tokens(self, output: OutputSize, is_stream: bool) -> int:
+        """For the text of a response."""
+        if not (output.pieces and self._api.generates_text):
+            return 0
+        tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, output.text())
+        if self._parsed.echoes_prompt and not is_stream:
+            tokens -= self.input_tokens() * self._parsed.choices_per_prompt
+        return self._capped(max(tokens, output.pieces))
+
+    def usage_without_output(self, progress: Progress, sent_at: float, now: float) -> Usage | None:
+        """For a request that ended before its server sent any output. None if the server had hung."""
+        parsed = self._parsed
+        speed = self._speed()
+        generates_unseen = self._api.generates_text and not parsed.stream
+        slowest_prefill = self.prompt_tokens / speed / LEAST_PREFILL_SPEEDUP
+
+        stalled = progress.seconds_stalled(sent_at, now)
+        has_worked = progress.worked_at > sent_at
+        if stalled is not None:
+            has_hung = stalled > GRACE_SECONDS + slowest_prefill
+        elif generates_unseen and not parsed.max_tokens:
+            has_hung = False  # no wait is too long for it
+        else:
+            decoding = (parsed.max_tokens or 0) * parsed.choices / speed if generates_unseen else 0
+            silence = now - max(sent_at, progress.worked_at)
+            has_hung = silence > GRACE_SECONDS + OVERDUE_FACTOR * (slowest_prefill + decoding)
+        if has_hung and not has_worked:
+            return None
+        worked_until = progress.worked_at if has_hung else now
+        if stalled is None and not parsed.max_tokens:
+            # With no sign that the server still works, only a hold's worth is taken on trust.
+            trusted_seconds = self._billing.default_max_tokens / speed
+            worked_until = min(now, max(sent_at, progress.worked_at) + trusted_seconds)
+        return self.usage_by_time(worked_until - sent_at if generates_unseen else 0)
+
+    def usage_by_time(self, seconds: float) -> Usage:
+        """The prompt, and what the model generates in so long, its prefill included."""
+        input_tokens = self.input_tokens()
+        steps = max(0, round(seconds * self._speed() - input_tokens / USUAL_PREFILL_SPEEDUP))
+        output_tokens = self._capped(steps * self._parsed.choices) if self._api.generates_text else 0
+        return Usage(input_tokens, output_tokens, source="estimated")
+
+    def with_silent_output(self, usage: Usage, seconds: float) -> Usage:
+        """Adds what a stream's server generated without sending it: hidden reasoning, or a tool's call."""
+        if seconds < MIN_SILENT_SECONDS:
+            return usage
+        output = self._capped(usage.output + round(seconds * self._speed()) * self._parsed.choices)
+        if output <= usage.output:
+            return usage
+        return Usage(usage.input, output, usage.cached_input, usage.reasoning, "estimated")
+
+    def learn(self, outcome: Outcome) -> None:
+        usage = outcome.usage
+        if outcome.result != "ok" or usage is None or usage.source != "reported":
+            return
+        self._billing.speeds.learn(self._model, outcome)
+        # Servers differ in how they count several choices, and in how much of a history they keep.
+        if (
+            self._api.kind == "inference"
+            and self._parsed.choices == 1
+            and not self._parsed.previous_response_id
+        ):
+            self._billing.rates.learn(
+                self._tenant, self._model, self._parsed.size, self.prompt_tokens, usage.input
+            )
+
+    def _speed(self) -> float:
+        return self._billing.speeds.tokens_per_second(self._tenant, self._model)
+
+    def _capped(self, output_tokens: int) -> int:
+        max_tokens = self._parsed.max_tokens
+        return min(output_tokens, max_tokens * self._parsed.choices) if max_tokens else output_tokens

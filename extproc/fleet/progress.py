@@ -1,0 +1,44 @@
+"""Evidence that a server is getting work done, which tells one that hangs from one that is slow."""
+
+import math
+
+_MAX_READING_AGE_SECONDS = 5
+
+
+class Progress:
+    """When one endpoint was last seen to work: by a reply, or by its engine's count of steps."""
+
+    def __init__(self) -> None:
+        self.worked_at = -math.inf
+        self._owed_since = math.inf  # when the oldest request was sent that has seen no sign of life
+        self._reading: tuple[float, float | None] | None = None
+        self._first_read_at = math.inf
+        self._read_at = -math.inf
+
+    def note_sent(self, now: float) -> None:
+        self._owed_since = min(self._owed_since, now)
+
+    def note_response(self, now: float, is_work: bool) -> None:
+        """An error is no work, and nor are a stream's headers: a server sends both while its engine hangs."""
+        self._owed_since = math.inf
+        if is_work:
+            self.worked_at = max(self.worked_at, now)
+
+    def note_reading(self, read_at: float, steps: float, cache_use: float | None) -> None:
+        """The cache's use is watched too, since vLLM counts no step for a chunk of a long prefill."""
+        if self._reading is None:
+            self._first_read_at = read_at
+        elif self._reading != (steps, cache_use):
+            self.note_response(read_at, is_work=True)
+        self._reading = (steps, cache_use)
+        self._read_at = read_at
+
+    def seconds_stalled(self, sent_at: float, now: float) -> float | None:
+        """How long the engine is known to have taken no step while it had a request.
+
+        None unless there is a recent count of its steps, taken after it was sent something.
+        """
+        owed_since = min(self._owed_since, sent_at)
+        if self._read_at <= owed_since or now - self._read_at > _MAX_READING_AGE_SECONDS:
+            return None
+        return self._read_at - max(owed_since, self.worked_at, self._first_read_at)
