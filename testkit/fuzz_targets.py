@@ -12,7 +12,6 @@ import msgspec
 from extproc.batch.reader import BadInput, InputReader
 from extproc.config import Config, ConfigError, parse_config
 from extproc.domain.address import split_address
-from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.rewriting import rewrite_body
 from extproc.fleet.engines import engine_named, read_load
 from extproc.formats.apis import canonical_path, find_api
@@ -22,6 +21,7 @@ from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.reassembly import reassemble
 from extproc.formats.request import ParsedRequest, read_request
 from testkit.captures import CAPTURES, cut, load_captures
+from testkit.tracking import track_response
 
 APIS = [find_api("POST", path)[0] for path in ("/chat/completions", "/responses", "/messages")]
 
@@ -64,12 +64,16 @@ def reply(data: bytes) -> None:
         ):
             results = []
             for chunks in ([data], _cut_somewhere(data)):
-                watch = ResponseTracker(api, ParsedRequest(), 200, {}, edits, 0)
+                watch = track_response(api, ParsedRequest(), 200, {}, edits, 0)
                 out = b"".join(watch.feed(chunk, end=False) for chunk in chunks) + watch.feed(b"", end=True)
                 assert watch.problem != "fault"
                 assert edits or out.startswith(data)
                 # Whether an event of broken JSON gets its alias back depends on the cuts.
-                results.append((None if edits.alias else out, watch.usage(), watch.ending()))
+                usage = watch.usage()
+                counts = usage and (
+                    usage if usage.source == "reported" else usage.source
+                )  # long text is sampled
+                results.append((None if edits.alias else out, counts, watch.ending()))
                 msgspec.json.encode(results[-1])
             assert results[0] == results[1], results
 

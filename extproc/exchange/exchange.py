@@ -217,7 +217,7 @@ class Exchange:
             self.edits = ResponseEdits(self.stored_response.alias)
         edits = None if self.mode is Mode.OBSERVE else self.edits
         self._response = ResponseTracker(
-            self.api, self.parsed, status, headers, edits, keep_bytes, self.clock
+            self.api, self.parsed, status, headers, edits, keep_bytes, self.estimate, self.clock
         )
         self.placement.progress.note_response(self.clock(), is_work=False)
         self._is_storing = self._is_stored
@@ -280,7 +280,7 @@ class Exchange:
 
     def usage(self) -> Usage | None:
         """What the response has used so far."""
-        return self._response.usage(self.estimate) if self._response else None
+        return self._response.usage() if self._response else None
 
     @property
     def usage_reports(self) -> int:
@@ -337,7 +337,7 @@ class Exchange:
         return self.api.operation == "responses" and self.parsed.is_stored
 
     def _remember_response(self, response: ResponseTracker) -> None:
-        usage = response.usage(self.estimate)
+        usage = response.usage()
         tokens = usage.total if usage else 0
         self.placement.remember_response(
             response.parser.response_id, self.principal.tenant, tokens, self.edits.alias

@@ -14,7 +14,7 @@ def usage_when_broken_off(
         return None
     if response is None or not response.shows_work:
         return estimate.usage_without_output(progress, sent_at, now)
-    usage = response.usage(estimate)
+    usage = response.usage()
     if usage is None or response.parser.saw_last_event:
         return usage
     if not response.is_event_stream:

@@ -1,6 +1,5 @@
 """Follows one response as it passes: picks its decoder, and says how it ended and what it used."""
 
-import time
 import zlib
 from collections.abc import Callable, Mapping
 
@@ -35,7 +34,8 @@ class ResponseTracker:
         headers: Mapping[str, str],
         edits: ResponseEdits | None,
         keep_bytes: int,
-        clock: Callable[[], float] = time.monotonic,
+        estimate: Estimate,
+        clock: Callable[[], float],
     ) -> None:
         """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
         self.parser = api.dialect.parser(parsed.choices_per_prompt, parsed.prompts)
@@ -43,6 +43,7 @@ class ResponseTracker:
         self.first_chunk_at = 0.0
         self.last_chunk_at = 0.0
         self.first_text_at: float | None = None  # streams only
+        self._estimate = estimate
         self._clock = clock
         self._output = OutputSize(parsed.choices if parsed.echoes_prompt and parsed.stream else 0)
         self._api = api
@@ -141,9 +142,9 @@ class ResponseTracker:
         self._keep(last_events)
         return last_events
 
-    def usage(self, estimate: Estimate) -> Usage | None:
+    def usage(self) -> Usage | None:
         """None if there is nothing to bill."""
-        usage = self._final_usage or self._usage_so_far(estimate)
+        usage = self._final_usage or self._usage_so_far()
         self._final_usage = usage if self.has_ended else None
         return usage
 
@@ -181,7 +182,7 @@ class ResponseTracker:
                 rest += decoder.fail(_CUT_SHORT)
         return rest
 
-    def _usage_so_far(self, estimate: Estimate) -> Usage | None:
+    def _usage_so_far(self) -> Usage | None:
         if not self._api.billed or self._status >= 300:
             return None
         parser = self.parser
@@ -191,9 +192,8 @@ class ResponseTracker:
         usage = parser.usage(0, pieces)
         if usage.source == "reported":  # as it mostly is, and then nothing need be estimated
             return usage
-        return parser.usage(
-            estimate.input_tokens(), estimate.output_tokens(self._output, self.is_event_stream)
-        )
+        output_tokens = self._estimate.output_tokens(self._output, self.is_event_stream)
+        return parser.usage(self._estimate.input_tokens(), output_tokens)
 
     def _choose_decoder(self, start: bytes, end: bool) -> BodyDecoder | None:
         """Goes by the first byte, since the media type may be missing or wrong."""

@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.domain.values import Usage
-from extproc.exchange.response_tracker import ResponseTracker
 from extproc.formats.apis import find_api
 from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.dialects.chat import ChatParser
+from extproc.formats.prompt_size import PromptSize
 from extproc.formats.request import ParsedRequest, read_request
 from testkit.captures import cut, load_captures
+from testkit.tracking import track_response
 
 CHAT, MESSAGES, RESPONSES = "/chat/completions", "/messages", "/responses"
 DONE = b"data: [DONE]\n\n"
@@ -21,9 +22,9 @@ ALL_EDITS = ResponseEdits("alias €", hide_usage=True, hide_running_usage=True)
 
 
 def watch(chunks, path=CHAT, ask=None, edits=None, end=True, headers=None):
-    watched = ResponseTracker(
+    watched = track_response(
         find_api("POST", path)[0],
-        ask or ParsedRequest(prompt_tokens=99),
+        ask or ParsedRequest(size=PromptSize(token_ids=99)),
         200,
         headers or {},
         edits or ResponseEdits(),

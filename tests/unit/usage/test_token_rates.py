@@ -115,7 +115,8 @@ def test_a_tenant_cannot_teach_its_own_rates_down_by_padding_its_requests():
     for factor in (0.7, 0.5, 0.3, 0.01):
         teach(rates, "hostile", misleading(factor))
     for each in scored("English") + scored("zh"):
-        assert each.error(rates.tokens_to_bill("hostile", "m", each.size)) > -0.5
+        honest = rates.tokens_to_bill("newcomer", "m", each.size)
+        assert rates.tokens_to_bill("hostile", "m", each.size) >= 0.6 * honest - 1
 
 
 def test_a_script_first_sent_after_thousands_of_requests_is_learned_at_once():
