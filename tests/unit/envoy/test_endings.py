@@ -296,7 +296,8 @@ async def test_envoys_error_for_a_placed_request_gets_the_apis_shape(status, cod
         await envoy.local_reply(status, text)
         assert error_of(envoy.client) == (status, code)
         outcome = rig.only_outcome()
-        assert (ending_of(outcome), outcome.usage) == ((result, status, code), None)
+        usage = (PROMPT_ESTIMATE, 0, "estimated") if status == 504 else None  # a server had it
+        assert (ending_of(outcome), tokens_of(outcome)) == ((result, status, code), usage)
         assert envoy.client.headers["x-request-id"] == outcome.request.id
 
 

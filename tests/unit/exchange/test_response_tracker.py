@@ -121,7 +121,7 @@ def test_a_reported_zero_is_not_replaced_by_an_estimate():
 
 def test_an_estimate_weighs_long_deltas_and_stops_at_max_tokens():
     stream = events(delta("a"), delta("x" * 40), delta(""))
-    assert watch([stream], end=False)[0].usage() == Usage(99, 11, source="estimated")
+    assert watch([stream], end=False)[0].usage() == Usage(99, 7, source="estimated")
     assert watch([stream], ask=ParsedRequest(max_tokens=5), end=False)[0].usage().output == 5
 
 
