@@ -20,7 +20,7 @@ from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, Ending
 from extproc.exchange.estimate import Estimate
-from extproc.exchange.final_usage import usage_when_broken_off
+from extproc.exchange.final_usage import final_usage
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.response_tracker import ResponseTracker
@@ -362,12 +362,10 @@ class Exchange:
         return self._response.ending() if self._response else CLIENT_LEFT
 
     def _final_usage(self, ending: Ending) -> Usage | None:
-        if self._forwarded_at is None or self.api.kind != "inference" or not ending.is_broken_off:
+        if self._forwarded_at is None or self.api.kind != "inference":
             return self.usage()
         progress = self.placement.progress
-        return usage_when_broken_off(
-            self.estimate, self._response, progress, self._forwarded_at, self.clock()
-        )
+        return final_usage(ending, self.estimate, self._response, progress, self._forwarded_at, self.clock())
 
     def _counts_as_request(self, ending: Ending, usage: Usage | None) -> bool:
         """Whether it uses up one of a limit on requests: not if it reached no server, or one that hung."""

@@ -1,22 +1,30 @@
 """Decides what an exchange is billed, from how far its response got."""
 
 from extproc.domain.values import Usage
+from extproc.exchange.ending import Ending
 from extproc.exchange.estimate import Estimate
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.fleet.progress import Progress
 
 
-def usage_when_broken_off(
-    estimate: Estimate, response: ResponseTracker | None, progress: Progress, sent_at: float, now: float
+def final_usage(
+    ending: Ending,
+    estimate: Estimate,
+    response: ResponseTracker | None,
+    progress: Progress,
+    sent_at: float,
+    now: float,
 ) -> Usage | None:
-    """For an inference request that its client, or a timeout, ended while a server had it."""
-    if response and response.is_error:
-        return None
+    """For an inference request that was sent. None if there is nothing to bill."""
+    usage = response.usage() if response else None
+    if response and usage is None and response.parser.failed_after_generating:
+        return estimate.usage_by_time(now - sent_at)  # a client can provoke this, and read the text in it
+    if not ending.is_broken_off or (response and response.is_error):
+        return usage
     if response is None or not response.shows_work:
         return estimate.usage_without_output(progress, sent_at, now)
-    usage = response.usage()
-    if usage is None or response.parser.saw_last_event:
-        return usage
+    if usage is None:
+        return None
     if not response.is_event_stream:
         # Its counts come last, so a client could read the text and leave. The work ended as the body began.
         timed = estimate.usage_by_time(response.first_chunk_at - sent_at)
