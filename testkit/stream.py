@@ -7,6 +7,7 @@ put together.
 import asyncio
 import json
 import random
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -107,6 +108,7 @@ class Rig:
         self._arrivals = []
         self._streams = []
         self._tasks = []
+        self._steps = Counter()
         self._has_injected_fault = False
 
         catalog = Catalog(self._config, self._fleet, clock)
@@ -182,6 +184,11 @@ class Rig:
             endpoint.engine = "vllm"
             endpoint.probed = True
         self._fleet.changed()
+
+    def read_steps(self, address, more_steps):
+        """As a probe would, reads the count of steps of a pod that has taken so many more."""
+        self._steps[address] += more_steps
+        self._fleet.at(address).progress.note_reading(self._clock(), self._steps[address], None)
 
     async def answer_claims(self):
         self._replicas.answer()

@@ -369,7 +369,7 @@ class Exchange:
 
     def _counts_as_request(self, ending: Ending, usage: Usage | None) -> bool:
         """Whether it uses up one of a limit on requests: not if it reached no server, or one that hung."""
-        if ending.result == "rejected" or self.api.kind == "count_tokens":
+        if ending.result == "rejected" or not self.api.counts_as_request:
             return False
         if ending.is_broken_off:
             return usage is not None if self.api.kind == "inference" else self._forwarded_at is not None

@@ -208,7 +208,12 @@ class RequestPipeline:
         cost = self.billing.cost_to_reserve(usage, exchange.request.served_model)
         open_ended = exchange.api.generates_text and not exchange.parsed.max_tokens
         exchange.reservation = await self.limiter.reserve(
-            exchange.principal, exchange.request, usage, cost, open_ended=open_ended
+            exchange.principal,
+            exchange.request,
+            usage,
+            cost,
+            open_ended=open_ended,
+            requests=int(exchange.api.counts_as_request),
         )
 
     async def _admit(

@@ -29,6 +29,11 @@ class Api(Struct, frozen=True):
         return self.kind == "inference" and self.dialect.generates_text
 
     @property
+    def counts_as_request(self) -> bool:
+        """Against a limit on requests. Agents count tokens before most of their turns."""
+        return self.kind != "count_tokens"
+
+    @property
     def billed(self) -> bool:
         return self.kind in ("inference", "unknown")
 

@@ -97,11 +97,12 @@ class Limiter:
         estimated_cost: int,
         *,
         open_ended: bool,
+        requests: int = 1,
     ) -> LimitReservation:
         """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved.
 
         `open_ended` means that the request sets no limit on its output. It then holds the default that is in
-        its estimate, but only its prompt needs to fit.
+        its estimate, but only its prompt needs to fit. `requests` is what it takes of a limit on requests.
         """
         tenant = principal.tenant
         # A prompt that names no model may be answered by any.
@@ -111,7 +112,7 @@ class Limiter:
             for limit in limits_of_caller(principal)
             if may_use_any_model or limit.scope.covers(request.model, request.served_model)
         ]
-        amounts = {"requests": 1, "concurrent": 1, "tokens": estimate.total, "spend": estimated_cost}
+        amounts = {"requests": requests, "concurrent": 1, "tokens": estimate.total, "spend": estimated_cost}
         needs = amounts | {"tokens": max(1, estimate.total)}
         if open_ended:
             needs |= {"tokens": estimate.input + 1, "spend": min(estimated_cost, 1)}

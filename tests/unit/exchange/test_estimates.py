@@ -1,0 +1,269 @@
+"""What is held for a request, and billed for it when its server reports nothing."""
+
+import json
+
+import pytest
+
+from testkit.chat import ENFORCING, JSON, KEY, PROMPT_ESTIMATE, chat, encode, length_of, token, tokens_of
+from testkit.stream import POD, running
+from testkit.tenants import signed, tenant
+
+SPEED = 100  # tokens a second, once `teach_speed` has run
+ROLE = b'data: {"id":"c","choices":[{"index":0,"delta":{"role":"assistant"}}]}\n\n'
+
+
+def reply(prompt_tokens, completion_tokens):
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return encode({"choices": [{"index": 0, "finish_reason": "stop"}], "usage": usage})
+
+
+async def send(rig, body, key=KEY, **first):
+    envoy = rig.open()
+    await envoy.request(body, key, **first)
+    return envoy
+
+
+async def answer(envoy, body):
+    await envoy.respond([body], JSON | length_of(body))
+
+
+async def teach_speed(rig, key=KEY, speed=SPEED):
+    envoy = await send(rig, chat(), key)
+    await rig.advance(1)
+    await answer(envoy, reply(PROMPT_ESTIMATE, speed + 1))
+
+
+async def work(rig, seconds, steps_per_second):
+    """Time passes, and the pod's count of steps is read four times a second."""
+    for _ in range(int(seconds * 4)):
+        await rig.advance(0.25)
+        rig.read_steps(POD, steps_per_second / 4)
+
+
+async def leave(rig, envoy):
+    await envoy.hang_up()
+    return tokens_of(rig.outcomes[-1])
+
+
+def estimated(output, input=PROMPT_ESTIMATE):
+    return input, pytest.approx(output, abs=2), "estimated"
+
+
+@pytest.mark.parametrize(
+    ("fields", "output"),
+    [({}, 300), ({"max_tokens": 5000}, 300), ({"max_tokens": 120}, 120), ({"max_tokens": 120, "n": 3}, 360)],
+)
+async def test_an_unstreamed_hang_up_pays_for_the_time_that_the_pod_worked(fields, output):
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(**fields))
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(output)
+        assert rig.charged["requests"] == 2
+
+
+async def test_hanging_up_before_any_reading_of_the_pod_is_not_free():
+    async with running(ENFORCING) as rig:
+        await work(rig, 10, 0)  # idle, which is not hung
+        envoy = await send(rig, chat(stream=True))
+        await rig.advance(0.1)
+        assert await leave(rig, envoy) == estimated(0)
+
+
+async def test_our_deadline_is_billed_as_a_hang_up():
+    async with running(ENFORCING | {"requests": {"deadlineSeconds": 2}}) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(max_tokens=5000))
+        await work(rig, 2.25, SPEED)
+        assert (envoy.client.status, tokens_of(rig.outcomes[-1])) == (504, estimated(200))
+
+
+async def test_a_hang_up_that_names_no_model_pays_for_the_pods():
+    async with running(ENFORCING) as rig:
+        envoy = await send(rig, chat(model=None))
+        await work(rig, 1, SPEED)
+        await envoy.hang_up()
+        outcome = rig.only_outcome()
+        assert outcome.model == "llama"
+        assert outcome.cost == 1000 * (outcome.usage.input + 2 * outcome.usage.output) > 0
+
+
+async def test_leaving_before_the_counts_at_the_end_of_a_body_is_not_free():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat())
+        await rig.advance(2)
+        await envoy.response_headers(JSON | {"content-length": "9999"})
+        await envoy.response_body(b'{"choices":[{"message":{"content":"All of the text')
+        await rig.advance(60)
+        assert await leave(rig, envoy) == estimated(200)
+
+
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": 5000}, {"stream": True}])
+async def test_a_pod_that_takes_no_step_costs_neither_tokens_nor_a_request(fields):
+    async with running(ENFORCING) as rig:
+        envoy = await send(rig, chat(**fields))
+        if fields.get("stream"):
+            await envoy.response_headers()
+        await work(rig, 3, 0)
+        assert await leave(rig, envoy) is None
+        assert rig.charged == {}
+
+
+async def test_a_pod_known_to_hang_costs_nothing_however_soon_the_next_client_leaves():
+    async with running(ENFORCING) as rig:
+        await send(rig, chat())
+        await work(rig, 3, 0)
+        assert await leave(rig, await send(rig, chat())) is None
+
+
+async def test_a_pod_that_hangs_halfway_is_paid_until_then():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat())
+        await work(rig, 2, SPEED)
+        await work(rig, 20, 0)
+        assert await leave(rig, envoy) == estimated(200)
+
+
+@pytest.mark.parametrize(
+    ("fields", "seconds", "usage"),
+    [
+        ({"max_tokens": 100}, 3, estimated(100)),
+        ({"max_tokens": 100}, 5, None),
+        ({"stream": True}, 1, estimated(0)),
+        ({"stream": True}, 2, None),
+        ({}, 60, estimated(500)),
+    ],
+)
+async def test_a_pod_that_counts_no_steps_has_hung_once_it_is_long_overdue(fields, seconds, usage):
+    async with running(ENFORCING | {"requests": {"defaultMaxTokens": 500}}) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(**fields))
+        await rig.advance(seconds)
+        assert await leave(rig, envoy) == usage
+
+
+@pytest.mark.parametrize("status", [502, 503])
+async def test_a_request_that_envoy_could_not_deliver_costs_nothing(status):
+    async with running(ENFORCING) as rig:
+        envoy = await send(rig, chat())
+        await envoy.local_reply(status)
+        assert (rig.only_outcome().usage, rig.charged) == (None, {})
+
+
+async def test_an_error_that_came_after_generating_is_billed_by_time():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat())
+        await rig.advance(2)
+        error = encode({"error": {"code": 500, "message": "Failed to parse input at pos 3: The text"}})
+        await envoy.respond([error], JSON, status=500)
+        assert tokens_of(rig.outcomes[-1]) == estimated(200)
+
+
+@pytest.mark.parametrize(("steps_per_second", "output"), [(SPEED, 301), (0, 1)])
+async def test_a_streams_silence_is_billed_only_while_its_pod_works(steps_per_second, output):
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(stream=True))
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        await work(rig, 3, steps_per_second)
+        assert await leave(rig, envoy) == estimated(output)
+
+
+async def test_hidden_reasoning_before_the_text_is_billed():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(stream=True, include_reasoning=False))
+        await envoy.response_headers()
+        await envoy.response_body(ROLE)
+        await work(rig, 3, SPEED)
+        await envoy.response_body(token())
+        assert await leave(rig, envoy) == estimated(301)
+
+
+async def test_an_echoed_prompt_is_not_billed_as_output():
+    prompt = "Once upon a time " * 100
+    async with running(ENFORCING) as rig:
+        body = encode({"model": "llama", "prompt": prompt, "echo": True, "stream": True})
+        envoy = await send(rig, body, path="/v1/completions")
+        await envoy.response_headers()
+        for text in (f"{prompt} a", " cat", " sat"):
+            await envoy.response_body(b"data: %s\n\n" % encode({"choices": [{"index": 0, "text": text}]}))
+        assert (await leave(rig, envoy))[1] == 3
+
+
+async def test_a_tenants_slow_replies_do_not_change_anothers_speed():
+    async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("slow")]}) as rig:
+        await teach_speed(rig)
+        for _ in range(5):
+            await teach_speed(rig, signed("slow"), speed=20)
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(300)
+
+
+async def test_reported_counts_teach_the_next_estimate():
+    chinese = chat(messages=[{"role": "user", "content": "今天早上我们在河边散步" * 50}])
+    async with running(ENFORCING) as rig:
+        await answer(await send(rig, chinese), reply(1100, 1))
+        assert rig.outcomes[-1].input_estimate < 500
+        assert (await leave(rig, await send(rig, chinese)))[0] == pytest.approx(1100, rel=0.05)
+
+
+def response(response_id, input_tokens=None):
+    usage = input_tokens and {"input_tokens": input_tokens, "output_tokens": 3000}
+    status = "completed" if usage else "in_progress"
+    return {"id": response_id, "model": "llama", "status": status, "usage": usage}
+
+
+async def store(rig, response_id, model="llama", **fields):
+    envoy = await send(rig, encode({"model": model, "input": "Hi", **fields}), path="/v1/responses")
+    if not fields.get("stream"):
+        return await answer(envoy, encode(response(response_id, 30_000)))
+    created = {"type": "response.created", "response": response(response_id)}
+    completed = {"type": "response.completed", "response": response(response_id, 30_000)}
+    return await envoy.respond([b"data: %s\n\n" % encode(event) for event in (created, completed)])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_follow_up_holds_and_pays_for_its_history(stream):
+    follow_up = encode({"model": "llama", "input": "Go on", "previous_response_id": "resp_1", "stream": True})
+    async with running({"tenants": [tenant("acme", {"tokens": 110_000, "per": "day"})]}) as rig:
+        await store(rig, "resp_1", stream=stream)
+        clients = [await send(rig, follow_up, path="/v1/responses") for _ in range(3)]
+        assert [bool(each.upstream.body) for each in clients] == [True, True, False]
+        assert (await leave(rig, clients[0]))[0] == pytest.approx(33_000, abs=20)
+
+
+async def retrieve(rig, response_id):
+    return await send(rig, b"", method="GET", path=f"/v1/responses/{response_id}")
+
+
+async def test_responses_that_are_not_stored_push_no_stored_id_out(monkeypatch):
+    monkeypatch.setattr("extproc.routing.stored_responses.MAX_RESPONSES", 2)
+    async with running(ENFORCING) as rig:
+        await store(rig, "resp_kept")
+        for number in range(3):
+            await store(rig, f"resp_{number}", store=False)
+        assert (await retrieve(rig, "resp_kept")).destination == POD
+
+
+async def test_a_retrieved_response_has_the_alias_that_made_it():
+    async with running(ENFORCING) as rig:
+        await store(rig, "resp_1", model="chat")
+        envoy = await retrieve(rig, "resp_1")
+        await answer(envoy, encode(response("resp_1", 30_000)))
+        assert json.loads(envoy.client.body)["model"] == "chat"
+        assert rig.outcomes[-1].usage is None
+
+
+async def test_counting_tokens_neither_uses_nor_needs_a_request_of_the_limit():
+    async with running({"tenants": [tenant("acme", {"requests": 1, "per": "day"})]}) as rig:
+        for path in ("/v1/messages/count_tokens", "/v1/chat/completions", "/v1/messages/count_tokens"):
+            envoy = await send(rig, chat(), path=path)
+            await answer(envoy, reply(5, 5))
+            assert envoy.client.status == 200
+        assert rig.charged == {"requests": 1}
