@@ -10,6 +10,7 @@ from testkit.product import EXTPROC, Sidecar, Up, chat, pool
 from testkit.relay import Relay
 from testkit.services import Postgres
 from testkit.stores import Store, batch_when, finish, request_line, sdk, submit, usage_of
+from testkit.tenants import signed, tenant
 from testkit.waiting import wait_for
 
 
@@ -70,6 +71,27 @@ def test_locked_sqlite_stalls_no_request(run, tmp_path):
         infer(gateway, 5)
     wait_until_written(gateway)
     assert usage_of(gateway)["requests"] == 10
+
+
+def test_a_budget_stays_closed_while_the_store_is_unreadable_at_the_start(run, tmp_path):
+    store = Store(directory=tmp_path)
+    tenants = [tenant("limited", {"requests": 2, "per": "month"}), tenant("free")]
+    config = {"pools": [pool(run(Pod()))], "tenants": tenants}
+
+    def ask(gateway, name):
+        reply = gateway.http.post("/v1/chat/completions", json=chat(), headers=signed(name))
+        return reply.json().get("error", {}).get("code")
+
+    before = run(Up(config, *store.flags))
+    assert ask(before, "limited") is None
+    assert before.stop() == 0
+    with closing(store.connect()) as other_program:
+        other_program.execute("BEGIN EXCLUSIVE")
+        gateway = run(Up(config, *store.flags))
+        assert (ask(gateway, "limited"), ask(gateway, "free")) == ("limits_not_restored", None)
+        assert gateway.metric("extproc_limits_restoring") == 1
+    wait_for(lambda: gateway.metric("extproc_limits_restoring") == 0)
+    assert [ask(gateway, "limited") for _ in range(2)] == [None, "rate_limit_exceeded"]
 
 
 def test_repeated_kills_lose_and_double_nothing(run, new_store):
