@@ -11,7 +11,7 @@ import structlog
 from aiohttp import web
 
 from extproc.app.context import AppContext
-from extproc.domain.ledger import DAY, HOUR, Ledger
+from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger
 from extproc.domain.storage import StoreUnavailable
 from extproc.domain.values import Refusal
 from extproc.telemetry import export_value
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from extproc.store.database import Database
 
 NO_STORE = "neither `dataDir` (--data-dir) nor `database` (--database) is set"
+
+# By then most of a minute's requests have ended. One that ends later costs a few more writes.
+ROLL_UP_AFTER_SECONDS = 10 * MINUTE
 
 log = structlog.get_logger()
 
@@ -66,12 +69,16 @@ def build_ledger(
     context.outcomes.subscribe(writer.record)
     context.lifecycle.at_stop(writer.close)
     context.lifecycle.spawn(writer.run)
-    context.admin.add_routes(while_available(UsageApi(context.config, ledger).routes()))
+    context.admin.add_routes(while_available(UsageApi(context.config, ledger, context.tenants).routes()))
 
     def cutoff() -> int:
         return max(0, int(time.time()) - context.config.current.ledger.retention_days * DAY)
 
+    async def roll_up() -> bool:
+        return await ledger.roll_up(int(time.time() - ROLL_UP_AFTER_SECONDS) // MINUTE * MINUTE)
+
     context.lifecycle.spawn(partial(keep_tidy, lambda: ledger.forget_before(cutoff()), HOUR))
+    context.lifecycle.spawn(partial(keep_tidy, roll_up, 5 * MINUTE))
     help = "Rows of usage in memory, waiting for the database."
     export_value(context.metrics, "extproc_ledger_unwritten_rows", help, lambda: writer.unwritten)
     help = "Requests missing from the ledger because too much usage was waiting for the database."
@@ -79,12 +86,17 @@ def build_ledger(
     return ledger
 
 
-async def keep_tidy(delete_some: Callable[[], Awaitable[bool]], every_seconds: float) -> None:
-    """Calls `delete_some` for as long as it finds more to delete, and again after each pause."""
+async def keep_tidy(do_some: Callable[[], Awaitable[bool]], every_seconds: float) -> None:
+    """Calls `do_some` for as long as it finds more to do, and again after each pause.
+
+    It rests for as long as it has worked, so that other processes get the database's locks in between.
+    """
     while True:
         with suppress(StoreUnavailable):
-            while await delete_some():
-                pass
+            began_at = time.monotonic()
+            while await do_some():
+                await asyncio.sleep(time.monotonic() - began_at)
+                began_at = time.monotonic()
         await asyncio.sleep(every_seconds)
 
 

@@ -1,15 +1,32 @@
 """The usage ledger, as those who read it and those who write it see it."""
 
+import calendar
+import time
 from collections.abc import Collection, Mapping, Sequence
 from operator import add
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from msgspec import Struct
 
 MINUTE = 60
 HOUR = 3600
 DAY = 86400
+MAX_TIME = 253_402_300_799  # the end of the year 9999
 MAX_REPORT_ROWS = 50_000
+
+Period = Literal["minute", "hour", "day", "month"]
+PERIODS: dict[str, Period] = {name: name for name in get_args(Period)}
+PERIOD_SECONDS: dict[Period, int] = {"minute": MINUTE, "hour": HOUR, "day": DAY}  # months differ in length
+
+
+def window(per: Period, at: float) -> tuple[int, int]:
+    """The start and end of the UTC window around a Unix time."""
+    if per != "month":
+        start = int(at) - int(at) % PERIOD_SECONDS[per]
+        return start, start + PERIOD_SECONDS[per]
+    year, month = time.gmtime(at)[:2]
+    start = calendar.timegm((year, month, 1, 0, 0, 0))
+    return start, start + calendar.monthrange(year, month)[1] * DAY
 
 
 class Totals(NamedTuple):
@@ -70,7 +87,7 @@ class UsageQuery(Struct, frozen=True, kw_only=True):
 
     start: int
     end: int
-    bucket_seconds: int = 0  # a multiple of 60, counted from the epoch; 0 makes one bucket of the whole span
+    bucket: Period | None = None  # None makes one bucket of the whole span
     group_by: tuple[str, ...] = ()  # of DIMENSIONS
     only: Mapping[str, Sequence[str | bool]] = {}  # the values wanted of a dimension
 
@@ -95,7 +112,10 @@ class Ledger(Protocol):
         """The same usage, by key and model too."""
 
     async def usage(self, query: UsageQuery) -> list[UsageRow]:
-        """By bucket, then by group; none for an idle bucket. Raises Refusal past MAX_REPORT_ROWS."""
+        """By bucket, then by group; none for an idle bucket. Raises Refusal past MAX_REPORT_ROWS.
+
+        Cancelling it stops the database's work too.
+        """
 
 
 class WritableLedger(Protocol):
@@ -106,3 +126,6 @@ class WritableLedger(Protocol):
 
     async def forget_before(self, time: int) -> bool:
         """Deletes some of the older rows, and says whether there may be more."""
+
+    async def roll_up(self, limit: int) -> bool:
+        """Sums some of the minutes before `limit` by day and month, and says whether there may be more."""

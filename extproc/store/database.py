@@ -19,11 +19,10 @@ from extproc.store.migrations import migrate
 from extproc.telemetry import is_due_for_log
 
 READERS = 3
+REPORTERS = 2
 CHECK_EVERY_SECONDS = 1
 CHECK_SECONDS = 5
 TRANSACTION_SECONDS = 60
-# A replica that freezes in a transaction must not keep its locks.
-_POSTGRES_SESSION = "SET idle_in_transaction_session_timeout = '15s'"
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -49,6 +48,7 @@ class Database:
         self._driver = driver
         self._wrote_at = -math.inf
         self._readers = ThreadPoolExecutor(READERS, "sql-read")
+        self._reporters = ThreadPoolExecutor(REPORTERS, "sql-report")
         self._urgent_reader = ThreadPoolExecutor(1, "sql-urgent")
         self._writers = ThreadPoolExecutor(driver.writers, "sql-write")
         # On SQLite, a check from another thread would compete with our own writes for the lock.
@@ -59,22 +59,26 @@ class Database:
             driver.url,
             creator=lambda: self._track_connection(driver.connect()),
             poolclass=QueuePool,
-            pool_size=READERS + driver.writers + 2,  # one for each thread
+            pool_size=READERS + REPORTERS + driver.writers + 2,  # one for each thread
             hide_parameters=True,
         )
         event.listen(self._engine, "checkout", lambda connection, *_: self._track_connection(connection))
         event.listen(self._engine, "checkin", lambda *_: self._track_connection(None))
-        if self._engine.dialect.name == "postgresql":
-            event.listen(self._engine, "connect", _start_postgres_session)
+        event.listen(self._engine, "before_cursor_execute", lambda *_: self._stop_if_abandoned())
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         self.require_up()
         return await self._run(self._readers, self._driver.begin_read, work, TRANSACTION_SECONDS)
 
     async def read_urgently(self, work: Callable[[Connection], T]) -> T:
-        """For a short read that must not wait behind reports or downloads."""
+        """For a short read that must not wait behind downloads."""
         self.require_up()
         return await self._run(self._urgent_reader, self._driver.begin_read, work, TRANSACTION_SECONDS)
+
+    async def report(self, work: Callable[[Connection], T]) -> T:
+        """For a read that may be long. It waits only for other reports, and holds up nothing else."""
+        self.require_up()
+        return await self._run(self._reporters, self._driver.begin_report, work, TRANSACTION_SECONDS)
 
     async def write(self, work: Callable[[Connection], T], seconds: float | None = TRANSACTION_SECONDS) -> T:
         self.require_up()
@@ -116,7 +120,7 @@ class Database:
             await self.check()
 
     def close(self) -> None:
-        for threads in (self._readers, self._urgent_reader, self._writers, self._checker):
+        for threads in (self._readers, self._reporters, self._urgent_reader, self._writers, self._checker):
             threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
@@ -141,12 +145,15 @@ class Database:
 
     def _transact(self, call: _Call, begin: str, work: Callable[[Connection], T]) -> T:
         self._thread.call = call
-        if call.abandoned:
-            raise StoreUnavailable(self.problem)
+        self._stop_if_abandoned()
         with self._engine.begin() as db:
-            if begin:
-                db.exec_driver_sql(begin)
+            db.exec_driver_sql(begin)
             return work(db)
+
+    def _stop_if_abandoned(self) -> None:
+        """SQLite ignores an interrupt that comes between two statements."""
+        if self._thread.call.abandoned:
+            raise StoreUnavailable(self.problem)
 
     def _track_connection(self, connection: Any) -> Any:
         """Remembers which connection this thread's call is using, so that it can be interrupted."""
@@ -170,11 +177,6 @@ async def opened(driver: Driver) -> AsyncIterator[Database]:
         await database.check()
         database.require_up()
         yield database
-
-
-def _start_postgres_session(connection: Any, _record: object) -> None:
-    connection.execute(_POSTGRES_SESSION)
-    connection.commit()
 
 
 class Tables:

@@ -6,13 +6,23 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import BigInteger, ColumnElement, Connection, Table, cast, extract, func
 from sqlalchemy.dialects import postgresql, sqlite
 
 from extproc.config import ConfigError
 
 SQLITE_FILE = "extproc.db"
 WAIT_SECONDS = 3  # for a connection, or for SQLite's lock
+
+# Settings last for one transaction, because a pooler gives the session to others afterwards.
+# A replica that freezes in a transaction must not keep its locks.
+_POSTGRES_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '15s'"
+# With the last, the server notices that we have hung up. It is unknown before version 14, and on Windows.
+_POSTGRES_REPORT = """SET LOCAL jit = off; SET LOCAL work_mem = '64MB';
+DO $$ BEGIN
+    SET LOCAL client_connection_check_interval = '250ms';
+EXCEPTION WHEN undefined_object OR invalid_parameter_value THEN NULL;
+END $$"""
 
 
 class Sqlite:
@@ -22,6 +32,7 @@ class Sqlite:
     writers = 1
     begin_write = "BEGIN IMMEDIATE"
     begin_read = "BEGIN"
+    begin_report = "BEGIN"
 
     def __init__(self, directory: str, *, create: bool = True) -> None:
         self._path = Path(directory).expanduser() / SQLITE_FILE
@@ -54,8 +65,9 @@ class Postgres:
 
     url = "postgresql+psycopg://"
     writers = 3
-    begin_write = ""
-    begin_read = ""
+    begin_write = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_POSTGRES_LIMIT}"
+    begin_read = f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; {_POSTGRES_LIMIT}"
+    begin_report = f"{begin_read}; {_POSTGRES_REPORT}"
 
     def __init__(self, url: str) -> None:
         import psycopg
@@ -78,7 +90,8 @@ class Postgres:
     def connect(self) -> Any:
         import psycopg
 
-        return psycopg.connect(**self._settings)
+        # A pooler may run the next transaction in a session that lacks our prepared statements.
+        return psycopg.connect(**self._settings, prepare_threshold=None)
 
     def interrupt(self, connection: Any) -> None:
         """Shuts the socket, since a server that hangs would not answer a request to cancel either."""
@@ -92,6 +105,14 @@ Driver = Sqlite | Postgres
 def insert_or(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     """An insert that takes an ON CONFLICT clause."""
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def month_of(db: Connection, time: ColumnElement[int]) -> ColumnElement[int]:
+    """The start of a Unix time's UTC month."""
+    if db.dialect.name == "sqlite":
+        return cast(func.strftime("%s", time, "unixepoch", "start of month"), BigInteger)
+    in_utc = func.timezone("UTC", func.to_timestamp(time))
+    return cast(extract("epoch", func.date_trunc("month", in_utc)), BigInteger)
 
 
 def driver_for(database: str | None, data_dir: str | None, *, create: bool = True) -> Driver:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, delete, func, literal, select
+from sqlalchemy import Connection, delete, func, select
 
 from extproc.domain.ledger import (
     HOUR,
     MAX_REPORT_ROWS,
+    MAX_TIME,
     Counts,
     Item,
     LedgerEntry,
@@ -17,8 +17,8 @@ from extproc.domain.ledger import (
     UsageQuery,
     UsageRow,
 )
-from extproc.domain.storage import storable
 from extproc.domain.values import Refusal
+from extproc.store import rollups
 from extproc.store.database import Tables, reads, writes
 from extproc.store.drivers import insert_or
 from extproc.store.schema import usage, usage_writers
@@ -48,6 +48,10 @@ class SqlLedger(Tables):
         db.execute(delete(usage).where(usage.c.minute < min(time, oldest + HOUR)))
         return True
 
+    @writes
+    def roll_up(self, db: Connection, limit: int) -> bool:
+        return rollups.advance(db, limit)
+
     @reads
     def totals_since(
         self, db: Connection, start: int, tenants: Collection[str] | None = None
@@ -60,45 +64,34 @@ class SqlLedger(Tables):
     ) -> dict[Item, Totals]:
         return {Item(*names): totals for names, totals in _sum_since(db, start, tenants, Item._fields)}
 
-    @reads
-    def usage(self, db: Connection, query: UsageQuery) -> list[UsageRow]:
-        width = query.bucket_seconds
-        groups = [usage.c[name] for name in query.group_by]
-        start: ColumnElement[Any] = literal(query.start, BigInteger)
-        if width:
-            start = usage.c.minute - usage.c.minute % width
-        statement = (
-            select(start.label("start"), *groups, *(func.sum(usage.c[name]) for name in Counts._fields))
-            .where(usage.c.minute >= query.start, usage.c.minute < query.end)
-            .group_by("start", *groups)
-            .limit(MAX_REPORT_ROWS + 1)
-        )
-        for name, values in query.only.items():
-            wanted = [storable(value) if isinstance(value, str) else value for value in values]
-            statement = statement.where(usage.c[name].in_(wanted))
-        # Sorted here, because the two databases order text differently.
-        rows = sorted(map(tuple, db.execute(statement)))
-        if len(rows) > MAX_REPORT_ROWS:
-            message = f"The report has over {MAX_REPORT_ROWS} rows. Ask for a shorter span or fewer groups."
-            raise Refusal(400, "report_too_large", message)
-        return [
-            UsageRow(
-                at, dict(zip(query.group_by, rest, strict=False)), Counts(*map(int, rest[len(groups) :]))
-            )
-            for at, *rest in rows
-        ]
+    async def usage(self, query: UsageQuery) -> list[UsageRow]:
+        return await self.database.report(lambda db: _report(db, query))
+
+
+def _report(db: Connection, query: UsageQuery) -> list[UsageRow]:
+    statement = rollups.summed(db, query, Counts._fields).limit(MAX_REPORT_ROWS + 1)
+    # Sorted here, because the two databases order text differently.
+    rows = sorted(map(tuple, db.execute(statement)))
+    if len(rows) > MAX_REPORT_ROWS:
+        message = f"The report has over {MAX_REPORT_ROWS} rows. Ask for a shorter span or fewer groups."
+        raise Refusal(400, "report_too_large", message)
+    width = len(query.group_by)
+    return [
+        UsageRow(start, dict(zip(query.group_by, rest, strict=False)), Counts(*map(int, rest[width:])))
+        for start, *rest in rows
+    ]
 
 
 def _sum_since(
-    db: Connection, start: int, tenants: Collection[str] | None, group_by: Sequence[str]
+    db: Connection, start: int, tenants: Collection[str] | None, group_by: tuple[str, ...]
 ) -> Iterator[tuple[Sequence[str], Totals]]:
-    groups = [usage.c[name] for name in group_by]
-    sums = (usage.c.requests, usage.c.input_tokens + usage.c.output_tokens, usage.c.cost)
-    query = select(*groups, *map(func.sum, sums)).where(usage.c.minute >= start).group_by(*groups)
-    if tenants is not None:
-        query = query.where(usage.c.tenant.in_(tenants))
-    for row in db.execute(query):
-        yield row[: len(groups)], Totals(*map(int, row[len(groups) :]))
+    only = {} if tenants is None else {"tenant": list(tenants)}
+    query = UsageQuery(start=start, end=MAX_TIME, group_by=group_by, only=only)
+    statement = rollups.summed(db, query, ("requests", "input_tokens", "output_tokens", "cost"))
+    end = 1 + len(group_by)  # after the bucket and the groups
+    for row in db.execute(statement).all():
+        requests, input_tokens, output_tokens, cost = map(int, row[end:])
+        yield row[1:end], Totals(requests, input_tokens + output_tokens, cost)
 
 
 def add_usage(db: Connection, entries: Iterable[LedgerEntry]) -> None:

@@ -1,8 +1,19 @@
 """The tables as the newest migration leaves them."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Numeric,
+    Table,
+    Text,
+)
 
-from extproc.domain.ledger import Counts
+from extproc.domain.ledger import DIMENSIONS, Counts
 
 metadata = MetaData()
 
@@ -19,6 +30,23 @@ usage = Table(
     Column("batch", Boolean, primary_key=True),
     *(Column(name, BigInteger, nullable=False) for name in Counts._fields),
 )
+
+# A month's cost in a small unit of currency can pass 2^63 nanos.
+_WIDE = BigInteger().with_variant(Numeric(), "postgresql")
+
+usage_rollups = Table(
+    "usage_rollups",
+    metadata,
+    Column("period", Text, primary_key=True),  # day or month
+    Column("start", BigInteger, primary_key=True),
+    *(Column(name, usage.c[name].type, primary_key=True) for name in DIMENSIONS),
+    Column("minutes", BigInteger, nullable=False),  # how many rows of `usage` it sums
+    *(Column(name, _WIDE if name == "cost" else BigInteger, nullable=False) for name in Counts._fields),
+    sqlite_with_rowid=False,
+)
+
+# One row: the minutes before this time are in `usage_rollups`.
+usage_rollup_mark = Table("usage_rollup_mark", metadata, Column("until", BigInteger, nullable=False))
 
 # The last write of each process, by which a repeated write is known.
 usage_writers = Table(

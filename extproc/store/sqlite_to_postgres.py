@@ -7,10 +7,20 @@ from extproc.store.database import opened
 from extproc.store.drivers import Postgres, Sqlite
 from extproc.store.ledger import add_usage
 from extproc.store.migrations import REVISION, revision_of
-from extproc.store.schema import compatibility, key_use, metadata, usage, usage_writers
+from extproc.store.schema import (
+    compatibility,
+    key_use,
+    metadata,
+    usage,
+    usage_rollup_mark,
+    usage_rollups,
+    usage_writers,
+)
 from extproc.store.tenants import add_key_use, last_position
 
 ROWS_AT_ONCE = 100
+
+_NOT_COPIED = (compatibility, usage_rollups, usage_rollup_mark)  # the target keeps its own
 
 
 async def move(source: Sqlite, target: Postgres) -> dict[str, int]:
@@ -29,7 +39,7 @@ def _copy_all(source: Sqlite, target: Connection) -> dict[str, int]:
             return {
                 table.name: _copy(table, db, target, changes_there)
                 for table in metadata.sorted_tables
-                if table is not compatibility
+                if table not in _NOT_COPIED
             }
         except exc.IntegrityError:  # every id is random, so a clash means the same rows
             raise OSError("this store is already in that database; nothing was copied") from None

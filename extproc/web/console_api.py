@@ -11,17 +11,18 @@ from aiohttp.typedefs import Handler
 
 from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
-from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger, UsageQuery, UsageRow
+from extproc.domain.ledger import PERIOD_SECONDS, Ledger, Period, UsageQuery, UsageRow
 from extproc.domain.values import Refusal
 from extproc.usage import recent
+from extproc.web.availability import while_caller_waits
 from extproc.web.replies import json_page
 
-# The length of a bucket, and how many there are.
-_SPANS = {
-    "live": (recent.BUCKET_SECONDS, recent.BUCKETS),
-    "hour": (MINUTE, 60),
-    "day": (HOUR, 24),
-    "month": (DAY, 30),
+# The ledger's bucket for each span, and how many there are. The live span comes from memory.
+_SPANS: dict[str, tuple[Period | None, int]] = {
+    "live": (None, recent.BUCKETS),
+    "hour": ("minute", 60),
+    "day": ("hour", 24),
+    "month": ("day", 30),
 }
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -72,15 +73,15 @@ class ConsoleApi:
             raise Refusal(
                 400, "invalid_parameter", f"`by` is model or tenant, and `span` one of {list(_SPANS)}."
             )
-        step, buckets = _SPANS[span]
+        bucket, buckets = _SPANS[span]
+        step = PERIOD_SECONDS[bucket] if bucket else recent.BUCKET_SECONDS
         end = (int(time.time()) // step + 1) * step
         start = end - step * buckets
         if span == "live":
             rows = await self._live_rows(by)
         elif self._ledger:
-            rows = await self._ledger.usage(
-                UsageQuery(start=start, end=end, bucket_seconds=step, group_by=(by,))
-            )
+            asked = UsageQuery(start=start, end=end, bucket=bucket, group_by=(by,))
+            rows = await while_caller_waits(request, self._ledger.usage(asked))
         else:
             raise Refusal(404, "ledger_disabled", _NO_LEDGER)
 

@@ -4,9 +4,8 @@ from collections.abc import Collection
 
 from aiohttp import web
 
+from extproc.domain.ledger import MAX_TIME
 from extproc.domain.values import Refusal
-
-MAX_TIME = 253_402_300_799  # the end of the year 9999
 
 
 def integer(request: web.Request, name: str, default: int | None, low: int = 0, high: int = MAX_TIME) -> int:

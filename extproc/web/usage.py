@@ -1,20 +1,36 @@
 """The ledger on the admin listener: OpenAI's usage and costs API, and a plain report."""
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from extproc.config import LiveConfig
-from extproc.domain.ledger import DAY, DIMENSIONS, HOUR, MINUTE, Counts, Ledger, UsageQuery, UsageRow
+from extproc.domain.ledger import (
+    DIMENSIONS,
+    MAX_TIME,
+    MINUTE,
+    PERIOD_SECONDS,
+    PERIODS,
+    Counts,
+    Ledger,
+    Period,
+    UsageQuery,
+    UsageRow,
+)
 from extproc.domain.values import NANOS_PER_UNIT
-from extproc.usage.report import BUCKETS, report_row
+from extproc.tenants.directory import TenantDirectory
+from extproc.usage.report import GROUPS_HELP, MAX_GROUPS, Reports, are_groups
 from extproc.web import query
+from extproc.web.availability import while_caller_waits
 from extproc.web.replies import Json, encoded, json_reply
 
-# Each width's seconds, and its default and greatest number of buckets on a page.
-_WIDTHS = {"1m": (MINUTE, 60, 1440), "1h": (HOUR, 24, 168), "1d": (DAY, 7, 31)}
-_COST_WIDTHS = {"1d": (DAY, 7, 180)}
+# Each width's period, and its default and greatest number of buckets on a page.
+Widths = Mapping[str, tuple[Period, int, int]]
+_WIDTHS: Widths = {"1m": ("minute", 60, 1440), "1h": ("hour", 24, 168), "1d": ("day", 7, 31)}
+_COST_WIDTHS: Widths = {"1d": ("day", 7, 180)}
 # OpenAI's names for our dimensions. We have nothing for those with None, so they are always null.
 _FIELDS = {"project_id": "tenant", "api_key_id": "key_name", "user_id": None}
 _USAGE_FIELDS = _FIELDS | {"model": "model", "batch": "batch", "service_tier": None}
@@ -26,9 +42,11 @@ _COMPLETIONS = ("chat", "text_completion", "responses", "other")
 class UsageApi:
     """Reports from the ledger."""
 
-    def __init__(self, config: LiveConfig, ledger: Ledger) -> None:
+    def __init__(self, config: LiveConfig, ledger: Ledger, tenants: TenantDirectory) -> None:
         self._config = config
         self._ledger = ledger
+        self._reports = Reports(ledger, tenants)
+        self._tenants_turn = asyncio.Lock()  # leaves the store's other report thread to the operator
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -39,19 +57,29 @@ class UsageApi:
         ]
 
     async def report(self, request: web.Request) -> web.Response:
-        only = {name: _wanted(request, name) for name in DIMENSIONS}
-        asked = UsageQuery(
-            start=query.integer(request, "start_time", 0),
-            end=query.integer(request, "end_time", query.MAX_TIME),
-            bucket_seconds=BUCKETS.get(query.choice(request, "bucket", BUCKETS), 0),
-            group_by=tuple(query.several(request, "group_by", DIMENSIONS)),
-            only={name: values for name, values in only.items() if values},
-        )
-        rows = await self._ledger.usage(asked)
-        currency = self._config.current.currency
-        return await json_reply(
-            lambda: {"currency": currency, "data": [encoded(report_row(row)) for row in rows]}
-        )
+        asked = _usage_query(request)
+        self._reports.check_labels(asked.group_by)
+        return await while_caller_waits(request, self._report_reply(asked))
+
+    async def report_of(self, request: web.Request, tenant_id: str) -> web.Response:
+        """The same report for a tenant's own key. No filter reaches another tenant's usage."""
+        asked = _usage_query(request)
+        own = [tenant_id] if tenant_id in asked.only.get("tenant", [tenant_id]) else []
+
+        async def in_turn() -> web.Response:
+            async with self._tenants_turn:
+                return await self._report_reply(replace(asked, only={**asked.only, "tenant": own}))
+
+        return await while_caller_waits(request, in_turn())
+
+    async def _report_reply(self, asked: UsageQuery) -> web.Response:
+        rows = await self._reports.rows(asked)
+        heading = {
+            "currency": self._config.current.currency,
+            "period_start": asked.start,
+            "period_end": asked.end,
+        }
+        return await json_reply(lambda: heading | {"data": [encoded(row) for row in rows]})
 
     async def completions(self, request: web.Request) -> web.Response:
         def result(counts: Counts) -> Json:
@@ -80,31 +108,31 @@ class UsageApi:
             amount = {"value": counts.cost / NANOS_PER_UNIT, "currency": self._config.current.currency}
             return {"object": "organization.costs.result", "amount": amount}
 
-        return await self._page(request, _COST_WIDTHS, _COST_FIELDS, _COMPLETIONS + _EMBEDDINGS, result)
+        return await self._page(request, _COST_WIDTHS, _COST_FIELDS, None, result)
 
     async def _page(
         self,
         request: web.Request,
-        widths: Mapping[str, tuple[int, int, int]],
+        widths: Widths,
         fields: Mapping[str, str | None],
-        operations: Sequence[str],
+        operations: Sequence[str] | None,
         result: Callable[[Counts], Json],
     ) -> web.Response:
         """One page of buckets in OpenAI's shape. `result` words a group's counts."""
-        width, default_limit, max_limit = widths[query.choice(request, "bucket_width", widths, "1d")]
+        bucket, default_limit, max_limit = widths[query.choice(request, "bucket_width", widths, "1d")]
+        width = PERIOD_SECONDS[bucket]
         limit = query.integer(request, "limit", default_limit, 1, max_limit)
         first = query.integer(request, "start_time", None)
         last = query.integer(request, "end_time", max(first, int(time.time())) + 1, low=first + 1)
         start = query.integer(request, "page", first, low=first) // MINUTE * MINUTE
         end = min(last, start - start % width + limit * width)
-        only: dict[str, Sequence[str | bool]] = {"operation": operations}
+        only: dict[str, Sequence[str | bool]] = {"operation": operations} if operations else {}
         for field, dimension in fields.items():
             if values := _wanted(request, field if field == "batch" else f"{field}s"):
                 only |= {dimension: values} if dimension else {"operation": ()}
         groups = tuple(filter(None, map(fields.get, query.several(request, "group_by", fields))))
-        rows = await self._ledger.usage(
-            UsageQuery(start=start, end=end, bucket_seconds=width, group_by=groups, only=only)
-        )
+        asked = UsageQuery(start=start, end=end, bucket=bucket, group_by=groups, only=only)
+        rows = await while_caller_waits(request, self._ledger.usage(asked))
 
         def described(row: UsageRow) -> Json:
             return result(row.counts) | {field: row.group.get(name or "") for field, name in fields.items()}
@@ -125,6 +153,20 @@ class UsageApi:
             }
 
         return await json_reply(page)
+
+
+def _usage_query(request: web.Request) -> UsageQuery:
+    groups = query.several(request, "group_by")
+    if not are_groups(groups):
+        raise query.invalid(f"`group_by` must be up to {MAX_GROUPS} of: {GROUPS_HELP}.")
+    only = {name: _wanted(request, name) for name in DIMENSIONS}
+    return UsageQuery(
+        start=query.integer(request, "start_time", 0),
+        end=query.integer(request, "end_time", MAX_TIME),
+        bucket=PERIODS.get(query.choice(request, "bucket", PERIODS)),
+        group_by=tuple(groups),
+        only={name: values for name, values in only.items() if values},
+    )
 
 
 def _wanted(request: web.Request, name: str) -> Sequence[str | bool]:
