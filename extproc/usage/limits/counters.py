@@ -5,9 +5,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeVar
 
+from extproc.domain.ledger import window
 from extproc.domain.limits import WindowCounter
 from extproc.tenants.directory import TenantDirectory
-from extproc.usage.limits.scopes import LimitScope, window
+from extproc.usage.limits.scopes import LimitScope
 
 # Past this, tenants that the directory does not know count as one.
 MAX_COUNTERS = 50_000

@@ -8,13 +8,14 @@ from msgspec import Struct
 
 from extproc.config import LiveConfig
 from extproc.config.schema import Period
+from extproc.domain.ledger import window
 from extproc.domain.limits import CounterReading, LimitCharge, SharedCounters
 from extproc.domain.values import Outcome, Refusal, Request, Usage
 from extproc.tenants.principal import Principal
 from extproc.usage.limits.checks import LimitCheck, rate_limit_headers, refusal_for
 from extproc.usage.limits.counters import LATE_SECONDS, WindowCounters
 from extproc.usage.limits.restorer import LimitRestorer
-from extproc.usage.limits.scopes import LimitKind, LimitScope, ScopedLimit, limits_of_caller, window
+from extproc.usage.limits.scopes import LimitKind, LimitScope, ScopedLimit, limits_of_caller
 
 # Takes the tenant, what was exceeded, and whether the request was refused for it.
 OnBreach = Callable[[str, LimitScope, bool], None]

@@ -11,11 +11,11 @@ import structlog
 
 from extproc.config import LiveConfig
 from extproc.config.schema import Period
-from extproc.domain.ledger import Item, Ledger, Totals
+from extproc.domain.ledger import Item, Ledger, Totals, window
 from extproc.domain.values import Refusal
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.limits.counters import WindowCounters, in_slices
-from extproc.usage.limits.scopes import LimitKind, LimitScope, ScopedLimit, limits_of_tenant, scoped, window
+from extproc.usage.limits.scopes import LimitKind, LimitScope, ScopedLimit, limits_of_tenant, scoped
 
 # How long a request waits for its limits. Envoy allows a reply at least twice this.
 WAIT_SECONDS = 5

@@ -1,18 +1,13 @@
 """What a limit counts, and when."""
 
-import calendar
-import time
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from extproc.config.schema import Limit, Period
-from extproc.domain.ledger import DAY, HOUR, MINUTE
 from extproc.domain.values import NANOS_PER_UNIT
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.tenants.records import TenantRecord
-
-_SECONDS = {"minute": MINUTE, "hour": HOUR, "day": DAY}
 
 LimitKind = Literal["requests", "tokens", "spend", "concurrent"]
 
@@ -57,16 +52,6 @@ def limits_of_tenant(tenant: TenantRecord, directory: TenantDirectory) -> Iterat
     yield from scoped(tenant.rules.limits)
     for key in directory.keys_of(tenant.id):
         yield from scoped(key.limits, key.id)
-
-
-def window(per: Period, at: float) -> tuple[int, int]:
-    """The start and end of the UTC window around a Unix time."""
-    if per != "month":
-        start = int(at) - int(at) % _SECONDS[per]
-        return start, start + _SECONDS[per]
-    year, month = time.gmtime(at)[:2]
-    start = calendar.timegm((year, month, 1, 0, 0, 0))
-    return start, start + calendar.monthrange(year, month)[1] * DAY
 
 
 def _kind_and_size(limit: Limit) -> tuple[LimitKind, int]:

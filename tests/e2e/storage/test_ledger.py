@@ -35,6 +35,7 @@ def shared(run_for_module, new_store):
         "tenants": [tenant(name) for name in TENANTS],
         "prices": [{"model": "m", "input": "1", "output": "2", "cachedInput": "0.1"}],
         "metrics": {"maxLabelValues": 5},
+        "requests": {"continuousUsage": False},  # so that a hang-up is estimated
     }
     return run_for_module(Up(config, *store.flags)), pod, store
 
