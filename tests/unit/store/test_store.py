@@ -131,6 +131,17 @@ async def test_batch_has_one_owner_until_its_lease_runs_out(store, database):
     assert (await batches.claim("full", [], busy=None)).status == "cancelling"
 
 
+async def test_batch_that_gave_way_rests_and_then_comes_after_newer_ones(store, database):
+    batches = SqlBatches(database, keeps_ledger=False)
+    await running_batch(batches, "a")
+    await batches.claim("x", [], [])
+    await batches.release("x", "a", pause_seconds=30)
+    assert await batches.claim("x", [], []) is None
+    await running_batch(batches, "b")
+    store.sql("UPDATE batches SET leased_until = leased_until - 60 WHERE id = 'a'")
+    assert [(await batches.claim("x", [], [])).id for _ in range(2)] == ["b", "a"]
+
+
 async def test_sweep_frees_what_has_expired_but_not_an_input_still_to_be_read(store, database):
     files, batches = SqlFiles(database), SqlBatches(database, keeps_ledger=False)
     await running_batch(batches)
