@@ -31,7 +31,10 @@ from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Member
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
+from extproc.routing.pool_demand import PoolDemand
+from extproc.routing.provider_health import ProviderHealth
 from extproc.routing.router import Router
+from extproc.routing.waking import PoolWaker
 from extproc.telemetry import Faults
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import Labels
@@ -119,6 +122,7 @@ class Rig:
         bus = OutcomeBus(faults)
         builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog, tenants))
         self._budget = BodyBudget(self._config)
+        waker = PoolWaker(self._config, self._fleet, router)
         self._pipeline = RequestPipeline(
             config=self._config,
             tenants=tenants,
@@ -129,6 +133,9 @@ class Rig:
             limiter=limiter,
             router=router,
             admission=admission,
+            waker=waker,
+            demand=PoolDemand(self._config, waker, clock),
+            providers=ProviderHealth(clock),
             outcomes=bus,
             faults=faults,
         )
@@ -141,7 +148,8 @@ class Rig:
         self.set_pods(pods)
 
     def start(self):
-        self._spawn(self._tick())
+        self._spawn(_every(_TICK_SECONDS, self._pipeline.admission.tick))
+        self._spawn(_every(1, self._pipeline.router.tick))
         self._spawn(self._throttle.run())
 
     async def close(self):
@@ -177,10 +185,12 @@ class Rig:
     def reload(self, config):
         self._config.replace(self._parse(config))
 
-    def set_pods(self, pods):
-        self._fleet.set_members("pool", [Member(address, address, address) for address in pods])
-        for endpoint in self._fleet.endpoints:
-            endpoint.models = {model: {"id": model} for model in pods[endpoint.address]}
+    def set_pods(self, pods, pool="pool", context=None):
+        """`context` gives each address's max_model_len."""
+        self._fleet.set_members(pool, [Member(address, address, address) for address in pods])
+        for endpoint in self._fleet.pools[pool].values():
+            card = {"max_model_len": context[endpoint.address]} if context else {}
+            endpoint.models = {model: {"id": model, **card} for model in pods[endpoint.address]}
             endpoint.engine = "vllm"
             endpoint.probed = True
         self._fleet.changed()
@@ -229,6 +239,10 @@ class Rig:
         }
 
     @property
+    def demand(self):
+        return self._pipeline.demand.by_pool()
+
+    @property
     def held(self):
         """Whatever requests hold now. What is zero is left out."""
         pipeline = self._pipeline
@@ -273,11 +287,6 @@ class Rig:
         for stream in self._streams:
             await stream.catch_up()
 
-    async def _tick(self):
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._pipeline.admission.tick()
-
     async def _try_line(self, batch, line, avoid):
         attempt = await self._sender.place(batch, line, avoid)
         if isinstance(attempt, AdmittedLine):
@@ -291,6 +300,12 @@ class Rig:
             retry_after=attempt.retry_after,
             endpoint=attempt.endpoint,
         )
+
+
+async def _every(seconds, action):
+    while True:
+        await asyncio.sleep(seconds)
+        action()
 
 
 class _SlowReplicas:

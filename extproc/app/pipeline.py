@@ -1,17 +1,28 @@
 """Wires the request path."""
 
+from prometheus_client import Counter
+
 from extproc.app.context import AppContext
+from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.routing.admission import Admission
+from extproc.routing.pool_demand import PoolDemand
+from extproc.routing.provider_health import ProviderHealth
 from extproc.routing.router import Router
+from extproc.routing.waking import PoolWaker
+from extproc.telemetry import Samples, export
 from extproc.usage.limits import Limiter
 
 
 def build_pipeline(
     context: AppContext, limiter: Limiter, router: Router, admission: Admission
 ) -> RequestPipeline:
+    waker = PoolWaker(context.config, context.fleet, router)
+    demand = PoolDemand(context.config, waker, router.clock)
+    providers = ProviderHealth(router.clock)
+    _add_metrics(context, demand, providers)
     return RequestPipeline(
         config=context.config,
         tenants=context.tenants,
@@ -22,6 +33,38 @@ def build_pipeline(
         limiter=limiter,
         router=router,
         admission=admission,
+        waker=waker,
+        demand=demand,
+        providers=providers,
         outcomes=context.outcomes,
         faults=context.faults,
     )
+
+
+def _add_metrics(context: AppContext, demand: PoolDemand, providers: ProviderHealth) -> None:
+    def demand_by_pool() -> Samples:
+        return [((pool,), requests) for pool, requests in demand.by_pool().items()]
+
+    def failing_by_model() -> Samples:
+        members = (
+            each for alias in context.config.current.models for each in (*alias.targets, *alias.fallbacks)
+        )
+        return {
+            (member.provider, member.model): providers.is_failing(member.full_name)
+            for member in members
+            if member.provider
+        }.items()
+
+    def count_fallback(outcome: Outcome) -> None:
+        request = outcome.request
+        if request.fallback_reason and outcome.was_sent:
+            fallbacks.labels(request.model, request.served_model, request.fallback_reason).inc()
+
+    help = "This replica's live requests for a pool, open and waiting."
+    export(context.metrics, "extproc_pool_demand", help, ("pool",), demand_by_pool)
+    help = "1 while a provider's model has failed its last requests from this replica."
+    export(context.metrics, "extproc_provider_failing", help, ("provider", "model"), failing_by_model)
+    help = "Requests that left an alias's own targets."
+    labels = ("model", "target", "reason")
+    fallbacks = Counter("extproc_fallbacks_total", help, labels, registry=context.metrics)
+    context.outcomes.subscribe(count_fallback)

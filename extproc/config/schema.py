@@ -78,6 +78,7 @@ class Upstream(Section, frozen=True, kw_only=True):
 
 class Wake(Section, frozen=True):
     max_wait_seconds: Annotated[float, Meta(gt=0, le=3000)] = 300
+    settle_seconds: Annotated[float, Meta(ge=0, le=60)] = 2
 
 
 class Pool(Upstream, frozen=True, kw_only=True):
@@ -132,7 +133,7 @@ class Provider(Upstream, frozen=True, kw_only=True):
         """What stands in place of `/v1` in a request's path. It has no final slash, and may be empty."""
         return self._url.path.rstrip("/")
 
-    def credentials(self, api: ProviderApi) -> dict[str, str]:
+    def credentials(self, api: str) -> dict[str, str]:
         """The header that carries the key. Unless it is set, each API gets the one that its own SDK sends."""
         if not self.api_key:
             return {}
@@ -442,6 +443,10 @@ class Config(Section, frozen=True):
     @cached_property
     def providers_by_name(self) -> dict[str, Provider]:
         return {provider.name: provider for provider in self.providers}
+
+    @cached_property
+    def providers_by_route(self) -> dict[str, Provider]:
+        return {provider.route_name: provider for provider in self.providers}
 
     @cached_property
     def pool_api_keys(self) -> dict[str, str]:

@@ -60,7 +60,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tenant: str
     key_name: str = ""
     model: str = ""  # as the client asked; empty if it named none
-    served_model: str = ""  # after aliases
+    served_model: str = ""  # after aliases and fallbacks
+    fallback_reason: str = ""  # why it left its alias's own targets, if it did
     stream: bool = False
     batch: bool = False
     parameters: Mapping[str, Any] = {}  # sampling parameters: numbers and flags only

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from extproc.envoy import messages
 from extproc.envoy.call import Call, Replies
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
+from extproc.exchange.ending import Deadline
 
 _parse = ProcessingRequest.FromString
 
@@ -35,7 +36,7 @@ class _Unanswered:
 
 
 class Channel:
-    """Passing a deadline raises TimeoutError. Deadlines are times on `clock`."""
+    """Passing a deadline raises TimeoutError."""
 
     def __init__(self, call: Call, first: ProcessingRequest, clock: Callable[[], float]) -> None:
         # False if Envoy is set to skip them, or answered the client before the request reached us.
@@ -52,7 +53,7 @@ class Channel:
     async def send(self, replies: Replies) -> None:
         await self._call.write(replies)
 
-    async def receive(self, replies: Replies, deadline: float | None) -> ProcessingRequest | None:
+    async def receive(self, replies: Replies, deadline: Deadline | None) -> ProcessingRequest | None:
         """Sends the replies to the last message, and gives the next. None is the stream's end."""
         if deadline is None and self._next is None:
             data = await self._call.write_and_read(replies)
@@ -63,7 +64,7 @@ class Channel:
         async with self._until(deadline):
             return await reading
 
-    async def receive_request(self, replies: Replies, deadline: float | None) -> ProcessingRequest:
+    async def receive_request(self, replies: Replies, deadline: Deadline | None) -> ProcessingRequest:
         """Like `receive`, for a part of the request. Anything else is put back, and raises RequestOver."""
         message = await self.receive(replies, deadline)
         if message is None or messages.is_response(message):
@@ -73,7 +74,7 @@ class Channel:
         return message
 
     @asynccontextmanager
-    async def while_request_is_open(self, deadline: float | None) -> AsyncIterator[None]:
+    async def while_request_is_open(self, deadline: Deadline | None) -> AsyncIterator[None]:
         """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it.
 
         Only a read shows that, and reading beside other work costs a task. So the read is left to the event
@@ -133,5 +134,5 @@ class Channel:
         if message.HasField("metadata_context") and (subset := messages.read_subset(message)) is not None:
             self.subset = subset
 
-    def _until(self, deadline: float | None) -> asyncio.Timeout:
-        return asyncio.timeout(None if deadline is None else deadline - self._clock())
+    def _until(self, deadline: Deadline | None) -> asyncio.Timeout:
+        return asyncio.timeout(None if deadline is None else deadline.at - self._clock())

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from extproc.domain.values import Usage
 from extproc.envoy.wire import ext_proc_pb2 as wire
-from extproc.exchange.headers import DESTINATION, OWNED
+from extproc.exchange.headers import DESTINATION, OWNED, POOL
 
 Direction = Literal["request", "response"]
 Part = Literal["headers", "body"]
@@ -103,7 +103,7 @@ def _steer(
         removing=removing,
         body=body,
         metadata={LB_NAMESPACE: {DESTINATION: destination}} if destination else None,
-        reroute=destination is not None,  # the pool header selects the route
+        reroute=POOL in headers,  # the pool header selects the route
     )
 
 

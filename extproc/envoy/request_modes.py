@@ -13,6 +13,7 @@ from extproc.envoy import messages
 from extproc.envoy.call import Replies
 from extproc.envoy.channel import Channel
 from extproc.envoy.request_body import RequestBody
+from extproc.exchange.ending import Deadline
 from extproc.exchange.pipeline import Forward
 
 log = structlog.get_logger()
@@ -26,7 +27,7 @@ class RequestMode(ABC):
         self._body = body
 
     @abstractmethod
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         """None if the pick must be made without the body. Raises Refusal and RequestOver."""
 
     @abstractmethod
@@ -52,7 +53,7 @@ class BufferedRequest(RequestMode):
 
     _as_received: bytes | None = None
 
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         self._body.expect()
         replies = [messages.STRIP_OWNED_HEADERS] if self._channel.has_request_headers else []
         message = (await self._channel.receive_request(replies, deadline)).request_body
@@ -90,7 +91,7 @@ class PartialRequest(BufferedRequest):
 class BodilessRequest(RequestMode):
     """A request that ends with its headers, in any mode. The reply to those carries the pick."""
 
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         return b""
 
     def forward(self, forward: Forward) -> Replies:
@@ -100,7 +101,7 @@ class BodilessRequest(RequestMode):
 class UnseenRequest(BodilessRequest):
     """Envoy never shows us the body, so the pick is made without the model or the prompt."""
 
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         return None
 
 
@@ -117,7 +118,7 @@ class StreamedRequest(UnseenRequest):
         self._may_hold = may_edit and bool(body.declared_size)
         self._has_ended = False
 
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         self._body.expect()
         return None
 
@@ -149,7 +150,7 @@ class DuplexRequest(RequestMode):
 
     _ended_by: str | None = None  # the kind of the request's last message, once that has come
 
-    async def read_body(self, deadline: float | None) -> bytes | None:
+    async def read_body(self, deadline: Deadline | None) -> bytes | None:
         self._body.expect()
         while not (self._ended_by or self._body.is_unread):
             message = await self._channel.receive_request([], deadline)

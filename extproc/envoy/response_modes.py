@@ -8,8 +8,9 @@ from extproc.domain.values import Refusal
 from extproc.envoy import messages
 from extproc.envoy.call import Replies
 from extproc.envoy.envoy_errors import as_refusal, is_envoys_error
-from extproc.exchange.ending import DEADLINE_EXCEEDED
+from extproc.exchange.ending import DEADLINE_EXCEEDED, Deadline
 from extproc.exchange.exchange import Exchange, Phase
+from extproc.exchange.providers import headers_kept_from_client
 
 # Envoy charges a client that leaves whatever we last wrote, so the estimate is kept fresh.
 METADATA_REFRESH_SECONDS = 1
@@ -43,7 +44,10 @@ class ResponseMode:
             exchange.end_response()
         # A response of known length is already made, and its real count follows at once.
         metadata = self._usage() if end or "content-length" not in headers else None
-        return [messages.reply("response", "headers", setting=exchange.response_headers(), metadata=metadata)]
+        setting = exchange.response_headers()
+        hidden = headers_kept_from_client(headers) if exchange.placement.provider else ()
+        removing = [name for name in hidden if name not in setting]
+        return [messages.reply("response", "headers", setting=setting, removing=removing, metadata=metadata)]
 
     async def read_ahead(self, chunk: bytes) -> None:
         """Reads all but the last slice of a large chunk, letting other streams run. `on_body` must follow."""
@@ -58,13 +62,13 @@ class ResponseMode:
         self._exchange.feed(b"", end=True)
         return [messages.RESPONSE_TRAILERS]
 
-    def deadline(self) -> float | None:
+    def deadline(self) -> Deadline | None:
         """When to stop waiting for Envoy's next message, and call `on_deadline`."""
         return self._exchange.deadline if self._exchange.phase < Phase.ENDED else None
 
-    def on_deadline(self) -> Replies:
-        """Raises the Refusal with which to answer or reset the client, unless the mode has a better way."""
-        raise DEADLINE_EXCEEDED
+    def on_deadline(self, error: Refusal) -> Replies:
+        """Raises the error, to answer or reset the client with it, unless the mode has a better way."""
+        raise error
 
     def _feed(self, chunk: bytes, end: bool) -> bytes:
         if not self._read_ahead:
@@ -117,12 +121,14 @@ class StreamedResponse(ResponseMode):
             return [messages.reply("response", "body", metadata=metadata)]
         return [messages.RESPONSE_BODY_UNCHANGED]
 
-    def deadline(self) -> float | None:
+    def deadline(self) -> Deadline | None:
         exchange = self._exchange
-        if exchange.deadline is None:
+        deadline = exchange.deadline
+        if deadline is None:
             return None
-        if exchange.phase is Phase.RESPONDING or exchange.is_cut_off:
-            return exchange.deadline + DEADLINE_GRACE_SECONDS
+        is_flowing = exchange.phase is Phase.RESPONDING and deadline.error is DEADLINE_EXCEEDED
+        if is_flowing or exchange.is_cut_off:
+            return Deadline(deadline.at + DEADLINE_GRACE_SECONDS, deadline.error)
         return super().deadline()
 
 
@@ -182,15 +188,17 @@ class DuplexResponse(ResponseMode):
         rest = self._exchange.feed(b"", end=True)
         return [*messages.duplex_body("response", rest, False, self._usage()), messages.RESPONSE_TRAILERS]
 
-    def deadline(self) -> float | None:
+    def deadline(self) -> Deadline | None:
         return self._exchange.deadline if self._exchange.is_cut_off else super().deadline()
 
-    def on_deadline(self) -> Replies:
+    def on_deadline(self, error: Refusal) -> Replies:
         """Ends a stalled stream with an error event, which this mode allows after any chunk."""
         if self._exchange.is_cut_off:
             return []
-        last_events = self._exchange.cut_off(DEADLINE_EXCEEDED)
-        return messages.duplex_body("response", last_events, True) if last_events else super().on_deadline()
+        last_events = self._exchange.cut_off(error)
+        return (
+            messages.duplex_body("response", last_events, True) if last_events else super().on_deadline(error)
+        )
 
     def _replace_body(self, setting: Mapping[str, str], body: bytes, end: bool) -> Replies:
         if end:

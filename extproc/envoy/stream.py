@@ -112,10 +112,12 @@ class Stream:
         exchange = self._exchange
         response = self._response
         while True:
+            deadline = response.deadline()
             try:
-                message = await self._channel.receive(replies, response.deadline())
+                message = await self._channel.receive(replies, deadline)
             except TimeoutError:
-                return response.on_deadline()
+                assert deadline is not None
+                return response.on_deadline(deadline.error)
             if message is None:
                 return []
             if message.HasField("response_body"):

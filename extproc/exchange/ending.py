@@ -6,7 +6,15 @@ from extproc.domain.values import Refusal, Result
 from extproc.formats.errors import error_type
 
 DEADLINE_EXCEEDED = Refusal(504, "deadline_exceeded", "The request ran past the gateway's deadline.")
-_TIMEOUT_CODES = (DEADLINE_EXCEEDED.code, "upstream_timeout")
+FIRST_TOKEN_TIMEOUT = Refusal(504, "first_token_timeout", "The model server did not begin to answer in time.")
+_TIMEOUT_CODES = (DEADLINE_EXCEEDED.code, FIRST_TOKEN_TIMEOUT.code, "upstream_timeout")
+
+
+class Deadline(NamedTuple):
+    """When an exchange is to be ended, on its clock, and with which error."""
+
+    at: float
+    error: Refusal
 
 
 class Ending(NamedTuple):

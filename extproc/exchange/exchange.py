@@ -18,11 +18,12 @@ from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Refusal, Request, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
-from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, Ending
+from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline, Ending
 from extproc.exchange.estimate import Estimate
 from extproc.exchange.final_usage import final_usage
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
+from extproc.exchange.providers import check_provider_status, without_key
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.screening import Screening
 from extproc.formats.apis import Api, canonical_path, find_api
@@ -92,8 +93,10 @@ class Exchange:
         self.needs_json = self.api.takes_json and (config.enforcing or not is_opaque)
         self.engine_controls = find_in_head(target, headers) if config.enforcing else ()
         self._arrived_at = clock()
-        seconds = config.requests.deadline_seconds
-        self.deadline = self._arrived_at + seconds if seconds and mode is Mode.STEER and not batch else None
+        # Only a provider's request is built from these, and they may hold the client's key.
+        self.query = target.partition("?")[2] if config.providers else ""
+        self.header_names = tuple(headers) if config.providers else ()
+        self.deadline = self._deadline_for_all()
 
         # What the pipeline's steps add.
         self.principal = UNIDENTIFIED
@@ -172,13 +175,11 @@ class Exchange:
     def begin_waiting(self) -> None:
         self._advance(Phase.WAITING)
 
-    def aim_at(self, served_model: str) -> None:
+    def aim_at(self, served_model: str, fallback_reason: str = "") -> None:
         """Sets the model that is to serve the request, and so the one that it is billed for."""
-        if served_model != self.request.served_model:
-            self.request = replace(self.request, served_model=served_model)
+        if served_model != self.request.served_model or fallback_reason:
+            self.request = replace(self.request, served_model=served_model, fallback_reason=fallback_reason)
             self._estimate = None
-        if self.request.body_bytes:  # a body that is still to come is announced with its request
-            self.announce()
 
     def announce(self) -> None:
         """Tells the readers of arrivals, such as the recorder, the first time that it is called."""
@@ -191,6 +192,12 @@ class Exchange:
         self._advance(Phase.FORWARDED)
         self._forwarded_at = self.clock()
         self.placement.progress.note_sent(self._forwarded_at)
+        seconds = self.config.requests.first_token_seconds
+        if seconds and self.mode is Mode.STEER and self.parsed.stream and self.api.generates_text:
+            first_token = Deadline(self._forwarded_at + seconds, FIRST_TOKEN_TIMEOUT)
+            if self.deadline is None or first_token.at < self.deadline.at:
+                self.deadline = first_token
+        self.query = ""
         self.forget_prompt()
 
     def forget_prompt(self) -> None:
@@ -207,6 +214,8 @@ class Exchange:
     def begin_response(self, status: int, headers: Mapping[str, str], served_by: str = "") -> None:
         """`served_by` is the address that answered, if known. Raises Refusal if it should not have."""
         self.announce()
+        if self.placement.provider:
+            check_provider_status(self.placement.provider, status)
         if served_by:
             self.placement.note_served_by(served_by)
             if self.principal.is_confined and self.request.served_model and status < 500:
@@ -228,6 +237,8 @@ class Exchange:
         headers = {names.REQUEST_ID: self.request.id}
         if self.request.served_model:
             headers[names.MODEL] = names.header_text(self.request.served_model)
+        if self.request.fallback_reason:
+            headers[names.FALLBACK] = self.request.fallback_reason
         if self.reservation:
             headers |= self.reservation.headers
         if self.config.debug_headers:
@@ -244,6 +255,8 @@ class Exchange:
         response = self._response
         if response is None or self.phase is not Phase.RESPONDING:
             return b"" if self.is_cut_off else chunk
+        if self.placement.provider and response.is_error:
+            chunk = without_key(self.placement.provider, chunk)
         try:
             out = response.feed(chunk, end)
         except Exception:  # a fault of ours must not cost the client its bytes
@@ -258,9 +271,11 @@ class Exchange:
         if response.has_ended:
             self._advance(Phase.ENDED)
         elif (
-            self.deadline and response.last_chunk_at > self.deadline and not response.parser.saw_finish_reason
+            self.deadline
+            and response.last_chunk_at > self.deadline.at
+            and not response.parser.saw_finish_reason
         ):
-            out += self.cut_off(DEADLINE_EXCEEDED) or b""
+            out += self.cut_off(self.deadline.error) or b""
         return out
 
     def cut_off(self, reason: Refusal) -> bytes | None:
@@ -326,7 +341,14 @@ class Exchange:
         assert phase > self.phase, f"an exchange cannot go from {self.phase.name} to {phase.name}"
         self.phase = phase
 
+    def _deadline_for_all(self) -> Deadline | None:
+        seconds = self.config.requests.deadline_seconds
+        if not seconds or self.mode is not Mode.STEER or self.request.batch:
+            return None
+        return Deadline(self._arrived_at + seconds, DEADLINE_EXCEEDED)
+
     def _note_first_token(self) -> None:
+        self.deadline = self._deadline_for_all()
         self._first_token = self.clock() - self._arrived_at
         self.placement.progress.note_response(self.clock(), is_work=True)
         if lease := self.placement.lease:
@@ -403,7 +425,7 @@ class Exchange:
             input_estimate=self.estimate.prompt_tokens if usage else 0,
             cost=self._billing.cost(usage, self.model),
             pick=lease.pick if lease else None,
-            pool=lease.endpoint.pool if lease else "",
+            pool=self.placement.pool,
             endpoint=self.placement.address,
             response_id=parser.response_id if parser else "",
             response_model=parser.model if parser else "",

@@ -12,6 +12,7 @@ CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 REQUEST_ID = "x-request-id"
 MODEL = "x-extproc-model"
+FALLBACK = "x-extproc-fallback"
 ENDPOINT = "x-extproc-endpoint"
 WENT_INTO_RESPONSE_HEADERS = "x-went-into-resp-headers"
 

@@ -16,19 +16,24 @@ from extproc.exchange.exchange import Exchange, Mode
 from extproc.exchange.models import list_models
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
+from extproc.exchange.providers import headers_for_provider
 from extproc.exchange.resolver import Resolver
 from extproc.exchange.rewriting import HeaderChanges, rewrite_body, rewrite_headers
 from extproc.exchange.route import Route, RouteTarget
 from extproc.exchange.screening import engine_priority, screen
+from extproc.exchange.targets import TargetChooser
 from extproc.fleet.catalog import Catalog
-from extproc.fleet.engines import Engine, engine_named
+from extproc.fleet.engines import HOSTED, Engine, engine_named
 from extproc.fleet.registry import Fleet
 from extproc.formats.engine_controls import drop_fields
 from extproc.formats.jsonbytes import InvalidJson
 from extproc.formats.request import read_request
 from extproc.routing.admission import Admission
+from extproc.routing.pool_demand import PoolDemand
+from extproc.routing.provider_health import ProviderHealth
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
+from extproc.routing.waking import PoolWaker
 from extproc.telemetry import Faults
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
@@ -81,6 +86,9 @@ class RequestPipeline:
     limiter: Limiter
     router: Router
     admission: Admission
+    waker: PoolWaker
+    demand: PoolDemand
+    providers: ProviderHealth
     outcomes: OutcomeBus
     faults: Faults
 
@@ -96,7 +104,9 @@ class RequestPipeline:
             batch=batch,
             config=self.config.current,
             clock=self.router.clock,
-            placement=Placement(self.fleet, self.catalog, self.router, self.admission),
+            placement=Placement(
+                self.fleet, self.catalog, self.router, self.admission, self.demand, self.providers
+            ),
             billing=self.billing,
             outcomes=self.outcomes,
             faults=self.faults,
@@ -115,13 +125,13 @@ class RequestPipeline:
 
         exchange.begin_waiting()
         async with source.while_wanted():
-            route = await self._resolve(exchange)
-            target = route.targets[0]
-            exchange.aim_at(target.model)
-            subset = await source.allowed_addresses(target)
-            await self._reserve(exchange)
-            await self._admit(exchange, route, target, subset)
-        return self._forward(exchange, source, body, target)
+            chooser = await self._resolve(exchange)
+            while not exchange.placement.is_placed:  # once, unless it has to wait and moves to another target
+                self._aim(exchange, chooser)
+                subset = await source.allowed_addresses(chooser.target)
+                await self._reserve(exchange)
+                await self._admit(exchange, chooser, subset)
+        return self._forward(exchange, source, body, chooser.target)
 
     def read_late_body(
         self, exchange: Exchange, response_is_editable: bool, body: bytes, may_edit: bool
@@ -130,9 +140,9 @@ class RequestPipeline:
         with suppress(InvalidJson):
             self._read(exchange, body)
             if may_edit and exchange.mode is Mode.STEER:
-                exchange.aim_at(self.resolver.served_models(exchange.api, exchange.parsed.model)[0])
+                exchange.aim_at(self.resolver.served_model(exchange.api, exchange.parsed.model))
             if may_edit:
-                body = self._rewrite_body(exchange, body, response_is_editable)
+                body = self._rewrite_body(exchange, body, exchange.request.served_model, response_is_editable)
         exchange.announce()
         exchange.forget_prompt()
         return body
@@ -191,14 +201,26 @@ class RequestPipeline:
                 self.faults.engine_controls,
             )
 
-    async def _resolve(self, exchange: Exchange) -> Route:
-        """Finds where the request may go."""
+    async def _resolve(self, exchange: Exchange) -> TargetChooser:
+        """Finds where the request may go, and the first of those targets that can serve it."""
         api = exchange.api
         parsed = exchange.parsed
         response_id = exchange.path_id if api.kind == "stored_response" else parsed.previous_response_id
-        route = await self.resolver.resolve(exchange.principal, api, parsed.model, response_id)
+        route = await self.resolver.resolve(
+            exchange.principal, api, parsed.model, response_id, batch=exchange.request.batch
+        )
         exchange.stored_response = self.router.responses.find(response_id)
-        return route
+        exchange.aim_at(route.targets[0].model)  # by whose rates the prompt's size is estimated
+        return TargetChooser(exchange, route, self.resolver, self.router, self.waker, self.providers)
+
+    def _aim(self, exchange: Exchange, chooser: TargetChooser) -> None:
+        """Points the request at the chooser's target, and gives back what it held for an earlier one."""
+        if exchange.reservation:
+            exchange.reservation.cancel()
+            exchange.reservation = None
+        exchange.aim_at(chooser.target.model, chooser.fallback_reason)
+        if exchange.request.body_bytes:  # a body that is still to come is announced with its request
+            exchange.announce()
 
     async def _reserve(self, exchange: Exchange) -> None:
         """Holds the most that the request may use against its caller's limits."""
@@ -217,14 +239,34 @@ class RequestPipeline:
         )
 
     async def _admit(
-        self, exchange: Exchange, route: Route, target: RouteTarget, subset: Collection[str] | None
+        self, exchange: Exchange, chooser: TargetChooser, subset: Collection[str] | None
     ) -> None:
-        """Waits until an endpoint of the target has room, and takes a lease on the best one."""
+        """Places the request with its target, waiting for room if it must, or else moves the chooser on."""
+        placement = exchange.placement
+        target = chooser.target
+        is_live = not exchange.request.batch
+        if is_live:
+            placement.show_demand(target.pools, chooser.pools_passed_at_zero())
+        if target.provider:
+            placement.go_to_provider(target)
+            return
+        ticket = self.admission.submit(
+            self._routing_request(exchange, chooser.route),
+            partial(chooser.candidates, target, subset),
+            wake_seconds=self.waker.wake_seconds(target.pools) if is_live else 0,
+            waited_seconds=placement.queued_seconds,
+        )
+        await placement.acquire(ticket, chooser.move_on if chooser.can_move_on else None)
+        if ticket.refusal and not chooser.move_on(placement.queued_seconds, is_refused=True):
+            raise ticket.refusal
+
+    def _routing_request(self, exchange: Exchange, route: Route) -> RoutingRequest:
         api = exchange.api
         parsed = exchange.parsed
-        request = RoutingRequest(
-            model=target.model,
-            is_adapter=self.catalog.parent_of(target.model) is not None,
+        model = exchange.request.served_model
+        return RoutingRequest(
+            model=model,
+            is_adapter=self.catalog.parent_of(model) is not None,
             prompt=parsed.prompt,
             cache_salt=parsed.cache_salt,
             prompt_tokens=exchange.estimate.prompt_tokens,
@@ -237,21 +279,29 @@ class RequestPipeline:
             batch=exchange.request.batch,
             pinned_to=route.pinned_to,
         )
-        candidates = partial(self.resolver.candidates, api, target.model, subset, route.pinned_to)
-        await exchange.placement.acquire(request, candidates)
 
     def _forward(
         self, exchange: Exchange, source: Source, body: bytes | None, target: RouteTarget | None
     ) -> Forward:
         """Works out the changes to the request. From here on it counts as sent."""
+        model = target.upstream_model if target else exchange.parsed.model
         if body is not None:
             try:
-                body = self._rewrite_body(exchange, body, source.shows_whole_response)
+                body = self._rewrite_body(exchange, body, model, source.shows_whole_response)
             except InvalidJson as error:
                 raise _invalid_json(error) from None
             exchange.announce()
+        headers = self._rewrite_headers(exchange, target)
+        exchange.mark_forwarded()
+        return Forward(headers, body)
+
+    def _rewrite_headers(self, exchange: Exchange, target: RouteTarget | None) -> HeaderChanges:
+        if target and target.provider:
+            return headers_for_provider(
+                target.provider, exchange.api, exchange.path, exchange.query, exchange.header_names
+            )
         pick = exchange.placement.lease.pick if exchange.placement.lease else None
-        headers = rewrite_headers(
+        return rewrite_headers(
             exchange.principal.tenant,
             pick,
             exchange.screening,
@@ -259,15 +309,13 @@ class RequestPipeline:
             replaces_credentials=exchange.credentials_are_ours,
             api_key=target.api_keys.get(pick.pool) if target and pick else exchange.config.upstream_api_key,
         )
-        exchange.mark_forwarded()
-        return Forward(headers, body)
 
-    def _rewrite_body(self, exchange: Exchange, body: bytes, response_is_editable: bool) -> bytes:
+    def _rewrite_body(self, exchange: Exchange, body: bytes, model: str, response_is_editable: bool) -> bytes:
         body, exchange.edits = rewrite_body(
             drop_fields(body, exchange.screening.dropped_fields),
             exchange.api,
             exchange.parsed,
-            exchange.request.served_model,
+            model,
             self._engine(exchange),
             exchange.config,
             response_is_editable,
@@ -275,6 +323,8 @@ class RequestPipeline:
         return body
 
     def _engine(self, exchange: Exchange) -> Engine:
+        if exchange.placement.provider:
+            return HOSTED
         lease = exchange.placement.lease
         return engine_named(lease.endpoint.engine if lease else self.catalog.engine_of(exchange.parsed.model))
 

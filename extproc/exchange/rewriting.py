@@ -70,7 +70,8 @@ def rewrite_body(
 def _needs_running_counts(config: Config, engine: Engine) -> bool:
     """A server that we do not recognise may refuse the option, so only the setting itself sends it there."""
     setting = config.requests.continuous_usage
-    return config.enforcing and bool(engine.name) if setting is None else setting
+    is_wanted = config.enforcing and bool(engine.name) if setting is None else setting
+    return is_wanted and engine.running_counts is not None
 
 
 def _ask_for_usage(

@@ -1,5 +1,6 @@
 """Which models exist, and which endpoints serve each."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,15 @@ class _Model:
     lost_at: float | None = None
 
 
+def context_length(endpoint: Endpoint, model: str) -> float:
+    """The most tokens that a request for a model may have on an endpoint. Infinite if it does not say."""
+    card = endpoint.models.get(model, {})
+    length = card.get("max_model_len") or endpoint.models.get(str(card.get("parent")), {}).get(
+        "max_model_len"
+    )
+    return length if type(length) is int and length > 0 else math.inf
+
+
 class Catalog:
     """Learns served models from the endpoints' lists and the pools' settings, and aliases from the config."""
 
@@ -33,6 +43,7 @@ class Catalog:
         self._declared: dict[str, frozenset[str]] = {}  # pools, by the models that their settings name
         self._learned: dict[str, _Model] = {}
         self._serving: dict[str, list[Endpoint]] = {}
+        self._shortest_context: dict[str, float] = {}
         self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
         fleet.subscribe(self._on_fleet_change)
         config.subscribe(self._on_fleet_change)
@@ -49,7 +60,7 @@ class Catalog:
         """For a request that names no model: the first pool that has endpoints."""
         for pool in self._config.current.pools:
             members = self._fleet.pools.get(pool.name, {}).values()
-            if endpoints := [endpoint for endpoint in members if not endpoint.cordoned]:
+            if endpoints := [endpoint for endpoint in members if endpoint.takes_requests]:
                 return endpoints
         return ()
 
@@ -67,9 +78,19 @@ class Catalog:
         engines = {endpoint.engine for endpoint in self.serving(model) or self._fleet.endpoints}
         return engines.pop() if len(engines) == 1 else ""
 
+    def shortest_context(self, model: str) -> float:
+        """The least `context_length` among a served model's endpoints."""
+        if model in self._serving and model not in self._shortest_context:
+            lengths = (context_length(endpoint, model) for endpoint in self._serving[model])
+            self._shortest_context[model] = min(lengths, default=math.inf)
+        return self._shortest_context.get(model, math.inf)
+
+    def alias(self, name: str) -> Alias | None:
+        return self._config.current.aliases.get(name)
+
     def expand(self, name: str) -> Sequence[Target]:
         """An alias's targets. Any other name is its own only target. A target is never expanded again."""
-        alias = self._config.current.aliases.get(name)
+        alias = self.alias(name)
         return alias.targets if alias else (Target(name),)
 
     def pools_of(self, model: str) -> frozenset[str]:
@@ -86,17 +107,23 @@ class Catalog:
         )
 
     def _card(self, name: str) -> ModelCard:
-        learned = self._learned[name].card if name in self._learned else {}
+        """As the endpoint with the longest context gives it, since long prompts go there."""
+        known = self._learned.get(name)
+        learned = known.card if known else {}
+        if known and known.listed_by:
+            longest = max(known.listed_by, key=lambda endpoint: context_length(endpoint, name))
+            learned = longest.models.get(name, learned)
         return {"id": name, "object": "model", "created": 0, "owned_by": "llm-extproc", **learned}
 
     def _alias_card(self, alias: Alias) -> ModelCard:
-        served = max(alias.targets, key=lambda target: target.weight).model
+        served = max(alias.targets, key=lambda target: target.weight).full_name
         return self._card(served) | {"id": alias.name, "served_model": served}
 
     def _is_remembered(self, model: _Model) -> bool:
         return model.lost_at is None or self._clock() - model.lost_at < REMEMBER_SECONDS
 
     def _on_fleet_change(self) -> None:
+        self._shortest_context = {}
         self._declared = {}
         for pool in self._config.current.pools:
             for name in pool.models:
@@ -109,13 +136,13 @@ class Catalog:
                 learned[name].pools.add(endpoint.pool)
                 learned[name].listed_by.append(endpoint)
         self._serving = {
-            name: [endpoint for endpoint in model.listed_by if not endpoint.cordoned]
+            name: [endpoint for endpoint in model.listed_by if endpoint.takes_requests]
             for name, model in learned.items()
         }
         self._unlisted = [
             endpoint
             for endpoint in self._fleet.endpoints
-            if endpoint.probed and not endpoint.models and not endpoint.cordoned
+            if endpoint.probed and not endpoint.models and endpoint.takes_requests
         ]
 
         present = set(self._fleet.endpoints)

@@ -29,7 +29,9 @@ class Engine(Struct, frozen=True):
     awake: tuple[str, ...] = ()  # a metric, and the label of its series that is 0 while the engine sleeps
     steps: str = ""  # a counter that moves at each step of generating, and not only when a request ends
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
-    running_counts: Literal["usage", "timings"] = "usage"  # the member that every event has, on request
+    running_counts: Literal["usage", "timings"] | None = (
+        "usage"  # the member that every event has, on request
+    )
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
     priority_header: str = ""
     priority_sign: int = 1  # -1 where a lower number goes first
@@ -81,6 +83,8 @@ ENGINES = (
 )
 _BY_NAME = {engine.name: engine for engine in ENGINES}
 _UNRECOGNISED = Engine("", "", "", "")
+# A provider may refuse any field that its API lacks.
+HOSTED = Engine("hosted", "", "", "", running_counts=None)
 
 _SAMPLE = re.compile(rb"(?:\{(.*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*+)"|\w+')

@@ -19,6 +19,7 @@ class Api(Struct, frozen=True):
     operation: str  # its name in metrics and the ledger
     dialect: Dialect
     kind: Literal["inference", "count_tokens", "stored_response", "models", "unknown"] = "inference"
+    provider_api: str | None = None  # its name in a provider's `apis`, if a provider can serve it
 
     @property
     def takes_json(self) -> bool:
@@ -39,21 +40,21 @@ class Api(Struct, frozen=True):
 
 
 UNKNOWN = Api("other", PLAIN, "unknown")
-_RERANK = Api("rerank", PLAIN)
+_RERANK = Api("rerank", PLAIN, provider_api="rerank")
 _MODELS = Api("other", PLAIN, "models")
-_STORED_RESPONSE = Api("other", RESPONSES, "stored_response")
+_STORED_RESPONSE = Api("other", RESPONSES, "stored_response", provider_api="responses")
 
 # Each path is also served with `/v1` before it.
 _FIXED_PATHS = {
-    ("POST", "/chat/completions"): Api("chat", CHAT),
-    ("POST", "/completions"): Api("text_completion", COMPLETIONS),
-    ("POST", "/responses"): Api("responses", RESPONSES),
-    ("POST", "/embeddings"): Api("embeddings", PLAIN),
+    ("POST", "/chat/completions"): Api("chat", CHAT, provider_api="chat"),
+    ("POST", "/completions"): Api("text_completion", COMPLETIONS, provider_api="completions"),
+    ("POST", "/responses"): Api("responses", RESPONSES, provider_api="responses"),
+    ("POST", "/embeddings"): Api("embeddings", PLAIN, provider_api="embeddings"),
     ("POST", "/rerank"): _RERANK,
     ("POST", "/reranking"): _RERANK,
     ("POST", "/v2/rerank"): _RERANK,
-    ("POST", "/messages"): Api("chat", MESSAGES),
-    ("POST", "/messages/count_tokens"): Api("other", MESSAGES, "count_tokens"),
+    ("POST", "/messages"): Api("chat", MESSAGES, provider_api="messages"),
+    ("POST", "/messages/count_tokens"): Api("other", MESSAGES, "count_tokens", provider_api="messages"),
     ("GET", "/models"): _MODELS,
 }
 _PATHS_WITH_AN_ID = (

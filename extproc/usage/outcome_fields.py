@@ -14,6 +14,7 @@ def common_fields(request: Request, outcome: Outcome | None) -> dict[str, Any]:
         "key_name": request.key_name,
         "requested_model": request.model,
         "model": outcome.model if outcome else request.served_model,
+        "fallback_reason": request.fallback_reason,
         "stream": request.stream,
         "batch": request.batch,
         "parameters": request.parameters,

@@ -159,8 +159,8 @@ def test_a_full_queue_refuses_its_last_in_line_and_not_a_better_newcomer():
 def test_a_client_that_leaves_frees_its_place():
     rig, [lease] = one_slot(maxQueued=1)
     gone = rig.submit(text("body", 100))
-    gone.cancel()
-    gone.cancel()
+    rig.admission.cancel(gone)
+    rig.admission.cancel(gone)
     assert (rig.admission.queued, rig.admission.queued_bytes) == (0, 0)
     stayed = rig.submit()
     lease.release(outcome())

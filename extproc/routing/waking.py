@@ -1,0 +1,67 @@
+"""Pools that scale from zero: how long a request waits for one, and how its first pods are eased in."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from extproc.config import LiveConfig
+from extproc.config.schema import Wake
+from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.registry import Fleet
+from extproc.routing.router import Router
+
+# A woken pod may have this many requests at first, and twice as many after each step. That gives its
+# probes time to show when it is full, so that the rest stay in our queue, where priority counts.
+FIRST_REQUESTS = 8
+STEP_SECONDS = 0.5
+STEPS = 8
+
+
+class PoolWaker:
+    """Follows the pools that have `wake`."""
+
+    def __init__(self, config: LiveConfig, fleet: Fleet, router: Router) -> None:
+        self._config = config
+        self._fleet = fleet
+        self._router = router
+        # For a pool that is at zero or has just left it, when its pods get their first requests.
+        self._opens_at: dict[str, float] = {}
+        fleet.subscribe(self._on_change)
+        config.subscribe(self._on_change)
+
+    def wake_seconds(self, pools: Collection[str]) -> float:
+        """How long a request for these pools may wait for a first pod. 0 if none of them wakes."""
+        return max((wake.max_wait_seconds for pool in pools if (wake := self._wake_of(pool))), default=0)
+
+    def is_at_zero(self, pool: str) -> bool:
+        """Whether this is a pool with `wake` that can take no request yet."""
+        return self._opens_at.get(pool, -math.inf) > self._router.clock()
+
+    def open_among(self, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """Leaves out the endpoints of waking pools that must not get another request yet."""
+        if not self._opens_at:
+            return endpoints
+        now = self._router.clock()
+        eased_in = now - STEPS * STEP_SECONDS
+        self._opens_at = {pool: at for pool, at in self._opens_at.items() if at > eased_in}
+        return [each for each in endpoints if each.pool not in self._opens_at or self._has_room(each, now)]
+
+    def _has_room(self, endpoint: Endpoint, now: float) -> bool:
+        open_seconds = now - self._opens_at[endpoint.pool]
+        if open_seconds < 0:
+            return False
+        return self._router.status(endpoint).requests < FIRST_REQUESTS << int(open_seconds / STEP_SECONDS)
+
+    def _wake_of(self, pool: str) -> Wake | None:
+        settings = self._config.current.pools_by_name.get(pool)
+        return settings.wake if settings else None
+
+    def _on_change(self) -> None:
+        self._opens_at = {pool: at for pool, at in self._opens_at.items() if self._wake_of(pool)}
+        for pool, endpoints in self._fleet.pools.items():
+            if (wake := self._wake_of(pool)) is None:
+                continue
+            if not any(endpoint.takes_requests for endpoint in endpoints.values()):
+                self._opens_at[pool] = math.inf
+            elif self._opens_at.get(pool) == math.inf:
+                # Envoy hears of the pod by another way than we do, and may hear later.
+                self._opens_at[pool] = self._router.clock() + wake.settle_seconds
