@@ -8,6 +8,7 @@ from functools import cache
 
 from aiohttp import web
 
+from extproc.fleet import canary
 from extproc.local.simulated import SimulatedServer
 
 SSE = {"content-type": "text/event-stream; charset=utf-8"}
@@ -62,7 +63,7 @@ class Pod(SimulatedServer):
         super().__init__(models, **timing)
         self.script = None
         self.pages = {}  # path to a Script, in place of /metrics or /v1/models
-        self.received = []  # all but probes
+        self.received = []  # all but probes and canaries
         self.probes = []
         in_background(self.start(host, port))
 
@@ -76,7 +77,8 @@ class Pod(SimulatedServer):
             self.probes.append(received)
             script = self.pages.get(request.path)
         else:
-            self.received.append(received)
+            is_canary = headers.get("user-agent") == canary.USER_AGENT
+            (self.probes if is_canary else self.received).append(received)
             script = self.script(received) if callable(self.script) else self.script
         return await (_play(script, request) if script else super().handle(request))
 

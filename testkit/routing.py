@@ -32,8 +32,8 @@ def routing_request(*parts, **fields):
 
 
 def outcome(result="ok", output=0, **fields):
-    status = {"client_error": 400, "server_error": 500}.get(result, 200)
-    return Outcome(request=REQUEST, result=result, status=status, model="m", usage=Usage(0, output), **fields)
+    fields.setdefault("status", {"client_error": 400, "server_error": 500}.get(result, 200))
+    return Outcome(request=REQUEST, result=result, model="m", usage=Usage(0, output), **fields)
 
 
 def where(leases):

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from extproc.fleet.endpoint import EngineLoad
 from extproc.routing import stored_responses
 from extproc.routing.replication import outbox
-from extproc.routing.replication.events import Event
+from extproc.routing.replication.events import Event, RequestClosed
 from extproc.routing.stored_responses import ResponseOwner
+from extproc.routing.verdict import Verdict
 from testkit.routing import Clock, Replica, Rig, outcome, text
 
 HISTORY = text("history", 40_000)
@@ -79,6 +80,32 @@ def test_failures_seen_by_one_replica_eject_the_pod_on_all():
         one.place(on="a").release(outcome("server_error"))
         wire.run()
     assert other.status("a").health == "ejected"
+
+
+def test_a_pod_that_turns_one_replicas_request_away_is_full_on_all():
+    wire = Wire()
+    one, other = wire.join(), wire.join()
+    one.place(on="a").release(outcome("client_error", status=429))
+    wire.run()
+    assert (other.status("a").full, other.status("a").problem) == (True, "turning_away")
+
+
+def test_a_replica_that_cannot_reach_a_pod_takes_it_from_no_other():
+    wire = Wire()
+    cut_off, other = wire.join(), wire.join()
+    pod = cut_off.fleet.at("a")
+    for _ in range(3):
+        cut_off.prober.set_load(pod, "", None, is_reachable=False)
+        cut_off.outbox.load_read(pod)
+    wire.run()
+    assert (cut_off.status("a").problem, other.status("a").problem) == ("unreachable", "")
+
+
+@pytest.mark.parametrize("verdict", Verdict)
+def test_every_verdict_travels_beside_one_that_release_1_knows(verdict):
+    event = RequestClosed.of(1, verdict, 0)
+    assert event.basic_verdict in ("succeeded", "failed", "refused", "unknown")
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(event), type=Event).verdict() is verdict
 
 
 def test_a_new_replica_catches_up_even_before_it_has_found_the_pods():
