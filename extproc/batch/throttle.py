@@ -143,7 +143,7 @@ class BatchThrottle:
     def _available(self, endpoints: Sequence[Endpoint]) -> list[str]:
         now = self._clock()
         statuses = {each: self._router.status(each) for each in endpoints}
-        usable = [each for each in endpoints if statuses[each].health != "ejected"] or endpoints
+        usable = [each for each in endpoints if not statuses[each].is_out] or endpoints
         return [
             each.address
             for each in usable

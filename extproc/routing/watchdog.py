@@ -84,7 +84,8 @@ class Watchdog:
         if health.wait or health.ejected_for:
             return True
         silence = health.silence
-        is_silent = silence.requests >= MIN_UNANSWERED and now - silence.since >= DOUBT_SECONDS
+        quiet_since = max(silence.since, endpoint.progress.worked_at)
+        is_silent = silence.requests >= MIN_UNANSWERED and now - quiet_since >= DOUBT_SECONDS
         if is_silent and self._has_peer_answered(endpoint, silence.since):
             return True
         breaks = health.breaks
@@ -98,8 +99,9 @@ class Watchdog:
         if wait is None or now - wait.since < OVERDUE_SECONDS:
             return
         wait.is_overdue = True
-        if state.health.ejected_for or state.may_be_decoding:  # a long reply may hold its only slot
-            return
+        is_stepping = now - endpoint.progress.worked_at < PATIENCE_SECONDS
+        if state.health.ejected_for or is_stepping or state.may_be_decoding:
+            return  # a long reply may hold its only slot
         patience = (
             PATIENCE_SECONDS if self._has_peer_answered(endpoint, wait.since) else PATIENCE_ALONE_SECONDS
         )

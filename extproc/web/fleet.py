@@ -42,6 +42,7 @@ class FleetView:
             "models": list(endpoint.models),
             "simulated": any(card.get("owned_by") == "simulated" for card in endpoint.models.values()),
             "health": status.health,
+            "problem": status.problem,
             "cordoned": endpoint.cordoned,
             "full": status.full,
             "requests": status.requests,

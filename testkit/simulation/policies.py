@@ -5,6 +5,7 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from extproc.config import Config, LiveConfig
 from extproc.domain.values import Outcome, Request, Usage
@@ -14,12 +15,13 @@ from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
-from testkit.simulation.engine import BLOCK_TOKENS
+from testkit.simulation.engine import BLOCK_TOKENS, Job
 from testkit.simulation.playback import TICK_SECONDS, Flight, Pod, Policy
 from testkit.simulation.workloads import Call
 
 Clock = Callable[[], float]
 
+CANARY_TOKENS = (20, 16)  # in and out
 OURS = "llm-extproc"
 _REQUEST = Request(id="", received_at=0, method="POST", path="", operation="chat", dialect="chat", tenant="")
 
@@ -94,6 +96,10 @@ class Production:
                 self._router.observe(endpoint)
         if tick % round(1 / TICK_SECONDS) == 0:
             self._router.tick()
+        for endpoint, _ in self._router.watchdog.due():
+            answered = partial(self._router.watchdog.answered, endpoint)
+            canary = Job([], *CANARY_TOKENS, on_first_token=lambda: None, on_done=answered)
+            self._pods[endpoint.address].engine.submit(canary, self._clock())
         self._admission.tick()
 
 

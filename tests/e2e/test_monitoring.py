@@ -80,6 +80,10 @@ HOURS = {
     "ExtprocServerErrors": (requests(ok=90, server_error=10, rejected=900), requests(ok=99, server_error=1)),
     "ExtprocNoReadyEndpoint": (refused("no_ready_endpoint"), refused("rate_limit_exceeded")),
     "ExtprocEndpointFailing": (ejections("0+1x60"), ejections("0x54 2x5")),
+    "ExtprocEndpointTurningAway": (
+        {"extproc_endpoint_turned_away_total": RISING},
+        {"extproc_endpoint_turned_away_total": "0x57 9x2"},
+    ),
     "ExtprocQueueOverflowing": (
         {"extproc_queue_overflows_total": RISING},
         {"extproc_queue_overflows_total": "0x57 9x2"},

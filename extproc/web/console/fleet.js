@@ -35,8 +35,9 @@ export function fleetPanel({ pools, endpoints }) {
   ];
 }
 
-function health({ health: state, cordoned, full, reports_load }) {
-  if (state !== "healthy") return badge(state, state === "ejected" ? "bad" : "warn");
+function health({ health: state, problem, cordoned, full, reports_load }) {
+  const words = new Set([state === "healthy" ? "" : state, problem.replaceAll("_", " ")].filter(Boolean));
+  if (words.size) return badge([...words].join(": "), state === "ejected" ? "bad" : "warn");
   if (cordoned || full) return badge(cordoned ? "cordoned" : "full", "warn");
   return reports_load ? badge("healthy", "good") : badge("no metrics", "dim");
 }

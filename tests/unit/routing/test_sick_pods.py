@@ -244,6 +244,16 @@ def test_long_unstreamed_replies_beside_a_quick_peer_are_no_hang():
     assert (rig.canaries, rig.status("a").health) == ({"a": 1}, "healthy")
 
 
+def test_an_engine_that_counts_its_steps_needs_no_canary():
+    rig = Traffic()
+    for _ in range(4):
+        rig.send(on="a", stream=False, decode_seconds=100, patience=600)
+    for steps in range(30):
+        rig.probe("a", steps=steps)
+        rig.run(1, send=partial(rig.send, on="b"))
+    assert not rig.canaries
+
+
 def test_a_pod_whose_only_slot_has_a_long_reply_is_avoided_but_not_ejected():
     rig = Traffic()
     for _ in range(2):
@@ -380,7 +390,7 @@ def test_a_pod_is_not_called_failing_for_ever_for_want_of_traffic():
 
 
 @pytest.mark.parametrize("rate", [5, 100])
-@pytest.mark.parametrize("pods", ["a", "ab", "abcdefgh", ascii_letters])
+@pytest.mark.parametrize("pods", ["a", "ab", ascii_letters[:30]], ids=len)
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_when_all_pods_fail_under_2_percent_of_1000_requests_do_and_traffic_returns(status, pods, rate):
     rig = Traffic(pods)

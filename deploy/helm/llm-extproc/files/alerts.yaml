@@ -101,12 +101,22 @@ groups:
         expr: |
           max by (namespace, job, pool, endpoint) (
             increase(extproc_endpoint_ejections_total[10m]) + extproc_endpoint_ejected
+            or extproc_endpoint_problem{reason=~"unreachable|silent"}
           ) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.endpoint }} in the pool {{ $labels.pool }} keeps being ejected for failing."
+          summary: "{{ $labels.endpoint }} in the pool {{ $labels.pool }} keeps failing."
           runbook_url: docs/runbook.md#extprocendpointfailing
+
+      - alert: ExtprocEndpointTurningAway
+        expr: |
+          sum by (namespace, job, pool, endpoint) (rate(extproc_endpoint_turned_away_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} in the pool {{ $labels.pool }} keeps turning requests away."
+          runbook_url: docs/runbook.md#extprocendpointturningaway
 
       - alert: ExtprocQueueOverflowing
         expr: sum by (namespace, job) (rate(extproc_queue_overflows_total[5m])) > 0
