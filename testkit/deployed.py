@@ -56,8 +56,9 @@ class Deployed(Sidecar):
         draft.write_text(text)
         draft.replace(self.config_file)
 
-    def take_config_map(self):
-        self.reload(self._config_map())
+    def deliver_config_map(self):
+        """Updates the mounted file, which a kubelet does up to a minute or so late."""
+        self.write_config(self._config_map())
 
     def close(self):
         self.process.kill()  # a stop would wait out the chart's drain delay

@@ -20,9 +20,12 @@ def program(name):
     return path or missing(f"{name} is not installed (see `make tools`)")
 
 
-def outside_data(relative):
-    """Third-party data that the repository does not hold, under the folder that TEST_DATA_DIR names."""
+def outside_data(relative, optional=False):
+    """Third-party data that the repository does not hold, under the folder that TEST_DATA_DIR names.
+
+    The absence of `optional` data is a skip even under CI.
+    """
     path = Path(os.environ.get("TEST_DATA_DIR", ROOT.parent / "shared/data")) / relative
     if not path.exists():
-        missing(f"{path} does not exist (see docs/contributing.md)")
+        (pytest.skip if optional else missing)(f"{path} does not exist (see docs/contributing.md)")
     return path

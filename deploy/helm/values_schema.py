@@ -14,12 +14,13 @@ from extproc.config.schema import PROVIDER_URL, Config
 Schema = dict[str, Any]
 
 OUTPUT = Path(__file__).parent / "llm-extproc/values.schema.json"
-SET_BY_THE_CHART = ("listen", "grpcListen", "apiListen", "adminListen", "dataDir")
+SET_BY_THE_CHART = ("listen", "grpcListen", "apiListen", "adminListen", "configMap", "dataDir")
 
 TEXT: Schema = {"type": "string"}
 NAME: Schema = {"type": "string", "minLength": 1}
 FLAG: Schema = {"type": "boolean"}
 POSITIVE: Schema = {"type": "integer", "minimum": 1}
+COUNT: Schema = {"type": "integer", "minimum": 0}
 PORT: Schema = POSITIVE | {"maximum": 65535}
 OBJECT: Schema = {"type": "object"}
 NOT_EMPTY: Schema = {"minItems": 1}
@@ -89,6 +90,14 @@ CHART_VALUES: dict[str, Schema] = {
         targetCPUUtilization=POSITIVE,
         metrics=OBJECTS,
     ),
+    "keda": section(
+        prometheusUrl=matching(r"(https?://\S+)?"),
+        matchers=TEXT,
+        authenticationRef=section(
+            name=NAME, kind=one_of("TriggerAuthentication", "ClusterTriggerAuthentication")
+        ),
+        authModes=NAME,
+    ),
     # The password goes into a URL as it is.
     "bundledValkey": section(image=NAME, password=secret(matching("[A-Za-z0-9._~-]*")), resources=OBJECT),
     **dict.fromkeys(("httpRoute", "batchRoute", "clientTrafficPolicy", "podDisruptionBudget"), SWITCH),
@@ -149,7 +158,15 @@ def values_schema() -> Schema:
         "endpoints": list_of(matching(rf"({host}:\d{{1,5}}|http://{host}(:\d{{1,5}})?)(/v1)?/?")),
         "namespace": DNS_LABEL,
         "hostnames": HOSTNAMES,
-        "service": section("name", name=DNS_LABEL, port=PORT),
+        "service": section("name", name=DNS_LABEL, port=PORT, portName=TEXT),
+        "keda": section(
+            *("deployment", "maxReplicas", "requestsPerPod"),
+            deployment=NAME,
+            minReplicas=COUNT,
+            maxReplicas=POSITIVE,
+            requestsPerPod=POSITIVE,
+            cooldownSeconds=COUNT,
+        ),
         "apiKey": secret(NAME),
     }
     types["Pool"]["dependencies"] = {"wake": {"required": ["models"], "properties": {"models": NOT_EMPTY}}}

@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler
 from extproc.app.accounting import add_outcome_readers
 from extproc.app.batches import add_batches
 from extproc.app.cluster import build_cluster
+from extproc.app.config_map import add_config_reloading
 from extproc.app.console import add_console
 from extproc.app.context import AppContext
 from extproc.app.discovery import add_discovery
@@ -69,7 +70,7 @@ class Sidecar:
         budget = BodyBudget(config)
         self._processor = ProcessorServer(partial(serve_stream, pipeline=pipeline, budget=budget))
         add_self_metrics(context, logs, budget)
-        context.lifecycle.spawn(config.follow_file)
+        add_config_reloading(context)
         context.admin.middlewares.append(self._with_fresh_outcomes)
 
     async def start(self) -> None:

@@ -14,6 +14,7 @@ from extproc.telemetry import configure_logs
 ADDRESS = "HOST:PORT"
 
 ConfigFile = Annotated[Path | None, option("config", "A YAML file, reloaded when it changes.", "FILE")]
+ConfigMap = Annotated[str | None, option("config-map", "Watch the ConfigMap behind the file.", "NAME")]
 Endpoints = Annotated[
     list[str] | None, option("endpoint", "A model server. Repeatable; a URL works too.", ADDRESS)
 ]
@@ -41,6 +42,7 @@ _UNDER_UP = {"grpcListen": _ANY_PORT, "apiListen": _ANY_PORT, "debugHeaders": Tr
 def serve(
     context: typer.Context,
     config: ConfigFile = None,
+    config_map: ConfigMap = None,
     endpoint: Endpoints = None,
     grpc_listen: GrpcListen = None,
     api_listen: ApiListen = None,

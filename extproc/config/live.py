@@ -1,7 +1,7 @@
 """The config in force, and its reloading."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ from extproc.config.restart import awaiting_restart
 from extproc.config.schema import Config
 
 POLL_SECONDS = 0.5
+
+FileVersion = bytes | str  # the file's text, or why it could not be read
+Prepare = Callable[[Config], Awaitable[None]]  # runs just before a valid new config takes effect
 
 log = structlog.get_logger()
 
@@ -27,6 +30,7 @@ class LiveConfig:
         self.overrides = dict(overrides or {})
         self.last_reload_ok = True
         self._started_with = config
+        self._reloading = asyncio.Lock()
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
@@ -38,30 +42,37 @@ class LiveConfig:
             on_change()
 
     async def follow_file(self) -> None:
-        """Reloads when the file changes. Polling its content sees through symlinks and any way of saving."""
-        if self.path is None:
-            return
-        previous: bytes | str | None = None
-        applied: bytes | str | None = None
-        while True:
+        async for version in self.file_versions():
+            await self.reload(version)
+
+    async def file_versions(self) -> AsyncIterator[FileVersion]:
+        """The file now, and at each change. Polling the content sees through symlinks and editors."""
+        previous: FileVersion | None = None
+        given: FileVersion | None = None
+        while self.path:
             await asyncio.sleep(POLL_SECONDS)
             try:
-                seen: bytes | str = await asyncio.to_thread(read_file, self.path)
+                seen: FileVersion = await asyncio.to_thread(read_file, self.path)
             except ConfigError as error:
                 seen = str(error)
             # Two equal reads, so that a half-written file is not taken for the new config.
-            if seen == previous and seen != applied:
-                applied = seen
-                await self._reload(seen)
+            if seen == previous and seen != given:
+                given = seen
+                yield seen
             previous = seen
 
-    async def _reload(self, text_or_error: bytes | str) -> None:
+    async def reload(self, version: FileVersion, prepare: Prepare | None = None) -> None:
+        """Puts a version in force, or logs why it cannot. Versions take effect in the order of the calls."""
+        async with self._reloading:
+            await self._reload(version, prepare)
+
+    async def _reload(self, version: FileVersion, prepare: Prepare | None) -> None:
         try:
-            if isinstance(text_or_error, str):
-                raise ConfigError(text_or_error)
-            config = await asyncio.to_thread(parse_config, text_or_error, self.overrides, str(self.path))
+            if isinstance(version, str):
+                raise ConfigError(version)
+            config = await asyncio.to_thread(parse_config, version, self.overrides, str(self.path))
             await asyncio.to_thread(check_environment, config)
-            if not text_or_error.strip() and config != self.current:
+            if not version.strip() and config != self.current:
                 raise ConfigError(f"{self.path}: the file is empty; write {{}} to clear every setting")
         except ConfigError as error:
             self.last_reload_ok = False
@@ -74,5 +85,7 @@ class LiveConfig:
             log.warning("some changed settings take effect only after a restart", settings=waiting)
         if self.current.identifies_tenants and not config.identifies_tenants:
             log.warning("the last key or the tenant header is gone: everyone is now the tenant `default`")
+        if prepare:
+            await prepare(config)
         self.replace(config)
         log.info("config reloaded")

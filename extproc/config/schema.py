@@ -400,6 +400,7 @@ class Config(Section, frozen=True):
     api_listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:8081"
     admin_listen: Annotated[str, NEEDS_RESTART] = "127.0.0.1:9090"
     admin_token: str | None = None
+    config_map: Annotated[Name | None, NEEDS_RESTART] = None
     data_dir: Annotated[str | None, NEEDS_RESTART] = None
     database: Annotated[str | None, NEEDS_RESTART] = None
     valkey: Annotated[str | None, NEEDS_RESTART] = None

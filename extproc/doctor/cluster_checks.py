@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 
-from extproc.doctor import billing, policies, pools, routes
+from extproc.doctor import billing, policies, pools, providers, routes
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
@@ -63,23 +63,32 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
             yield from _examine_binding(binding, processor, installation)
     others = [binding for binding in bindings if not routes.processor_on(binding, installation)]
     yield from _guarded(subject, "Other routes", routes.check_precedence(calling, others, installation))
-    yield from routes.check_backends(calling, installation)
+    to_pools = [each for each in calling if not providers.provider_behind(each, installation)]
+    yield from routes.check_backends(to_pools, installation)
+    yield from _guarded(subject, "Providers", providers.check_all_routed(calling, installation, snapshot))
 
 
 def _examine_binding(binding: RouteBinding, processor: Json, installation: Installation) -> Iterator[Finding]:
     """Checks the settings of a rule that calls the sidecar."""
     subject = title(installation.deployment)
+    config = installation.config
     checks = {
-        "The processor's settings": policies.check_processor,
-        "Timeouts and buffers": policies.check_limits,
-        "The endpoint override": policies.check_steering,
-        "Whether clients can set our headers": policies.check_client_headers,
-        "When authorization runs": policies.check_authorisation,
+        "The processor's settings": policies.check_processor(binding, processor, config),
+        "Timeouts and buffers": policies.check_limits(binding, processor, config),
+        "Whether clients can set our headers": policies.check_client_headers(binding, config),
+        "When authorization runs": policies.check_authorisation(binding, processor, config),
+        "Whether Envoy may call it": pools.check_network_policies(
+            installation, binding.snapshot, binding.gateway
+        ),
     }
-    for topic, check in checks.items():
-        yield from _guarded(subject, topic, check(binding, processor, installation.config))
-    network = pools.check_network_policies(installation, binding.snapshot, binding.gateway)
-    yield from _guarded(subject, "Whether Envoy may call it", network)
+    if provider := providers.provider_behind(binding, installation):
+        checks["A provider's route"] = providers.check_route(binding, processor, provider, installation)
+        checks["A provider's address and TLS"] = providers.check_backends(binding, provider)
+    else:
+        checks["The endpoint override"] = policies.check_steering(binding, processor, config)
+        checks["Whether a pool can wake"] = pools.check_waking(binding, installation)
+    for topic, findings in checks.items():
+        yield from _guarded(subject, topic, findings)
 
 
 def _guarded(subject: str, topic: str, findings: Iterable[Finding]) -> Iterator[Finding]:

@@ -25,6 +25,7 @@ PAGE_SIZE = 500
 
 _GATEWAY_API = "/apis/gateway.networking.k8s.io/v1"
 _ENVOY = "/apis/gateway.envoyproxy.io/v1alpha1"
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/namespaces/{}/localsubjectaccessreviews"
 _COLLECTIONS = {
     "Deployment": ("/apis/apps/v1", "deployments"),
     "Pod": ("/api/v1", "pods"),
@@ -32,6 +33,8 @@ _COLLECTIONS = {
     "Namespace": ("/api/v1", "namespaces"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     "InferencePool": ("/apis/inference.networking.k8s.io/v1", "inferencepools"),
+    "EndpointSlice": ("/apis/discovery.k8s.io/v1", "endpointslices"),
+    "BackendTLSPolicy": (_GATEWAY_API, "backendtlspolicies"),
     "HTTPRoute": (_GATEWAY_API, "httproutes"),
     "Gateway": (_GATEWAY_API, "gateways"),
     "GatewayClass": (_GATEWAY_API, "gatewayclasses"),
@@ -42,7 +45,11 @@ _COLLECTIONS = {
     "SecurityPolicy": (_ENVOY, "securitypolicies"),
 }
 # `Pod` here means Envoy's pods. Model servers' pods are in `Installation.pods`.
-_SELECTORS = {"Deployment": SIDECAR_LABEL, "Pod": "gateway.envoyproxy.io/owning-gateway-name"}
+_SELECTORS = {
+    "Deployment": SIDECAR_LABEL,
+    "Pod": "gateway.envoyproxy.io/owning-gateway-name",
+    "EndpointSlice": "endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io",  # not pods'
+}
 
 
 class Fetcher:
@@ -82,7 +89,12 @@ class Fetcher:
             for pool in installation.config.pools:
                 if pool.endpoints is None:
                     await self._read_pods(installation, pool)
-                    await self._review_rights(installation, pool)
+                    await self._review_rights(
+                        installation, f"pool {pool.name}", _watched_for(pool, installation)
+                    )
+            if name := _variables(installation.deployment).get("EXTPROC_CONFIG_MAP"):
+                watched = [{"resource": "configmaps", "name": name, "namespace": installation.namespace}]
+                await self._review_rights(installation, f"ConfigMap {installation.namespace}/{name}", watched)
         return installations
 
     async def _list(self, kind: str, namespace: str, selector: str) -> list[Json]:
@@ -149,31 +161,36 @@ class Fetcher:
             else:
                 self.findings.append(not_checked(subject, f"Its pods: {error}"))
 
-    async def _review_rights(self, installation: Installation, pool: Pool) -> None:
-        """Asks the API server whether the sidecar may watch a pool, which covers every kind of authoriser."""
+    async def _review_rights(self, installation: Installation, subject: str, watched: list[Json]) -> None:
+        """Asks the API server whether the sidecar may watch these, which covers every kind of authoriser."""
         home = installation.namespace
-        namespace = pool.namespace or home
-        resources = [{"resource": "pods"}]
-        if name := pool.inference_pool:
-            resources += [
-                {"resource": "inferencepools", "group": "inference.networking.k8s.io", "name": name}
-            ]
         account = {
             "user": f"system:serviceaccount:{home}:{installation.account}",
             "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{home}"],
         }
-        path = f"/apis/authorization.k8s.io/v1/namespaces/{namespace}/localsubjectaccessreviews"
         try:
-            for resource in resources:
+            for resource in watched:
+                path = _ACCESS_REVIEWS.format(resource["namespace"])
                 for verb in ("list", "watch"):
-                    right = resource | {"verb": verb, "namespace": namespace}
+                    right = resource | {"verb": verb}
                     review = await self._api.post(path, {"spec": account | {"resourceAttributes": right}})
                     if not dig(json.loads(review), "status.allowed"):
                         installation.denied.append(right)
         except KubernetesError as error:
-            self.findings.append(
-                not_checked(f"pool {pool.name}", f"The sidecar's right to watch it: {error}")
-            )
+            self.findings.append(not_checked(subject, f"The sidecar's right to watch it: {error}"))
+
+
+def _watched_for(pool: Pool, installation: Installation) -> list[Json]:
+    """What the sidecar watches to follow a pool, as the resourceAttributes of an access review."""
+    watched = [{"resource": "pods"}]
+    if name := pool.inference_pool:
+        watched.append({"resource": "inferencepools", "group": "inference.networking.k8s.io", "name": name})
+    return [each | {"namespace": pool.namespace or installation.namespace} for each in watched]
+
+
+def _variables(deployment: Json) -> dict[str, str]:
+    """The sidecar's variables. One that comes from a Secret is empty."""
+    return {each["name"]: each.get("value", "") for each in dig(_sidecar_of(deployment), "env", ())}
 
 
 def _words(container: Json) -> list[str]:
@@ -189,8 +206,7 @@ def _config_source(deployment: Json) -> tuple[str, str] | None:
     """The ConfigMap and the key that are mounted as the sidecar's file."""
     container = _sidecar_of(deployment) or {}
     words = [part for word in _words(container) for part in word.split("=", 1)]
-    variables = {each["name"]: each.get("value", "") for each in container.get("env", ())}
-    path = dict(pairwise(words)).get("--config") or variables.get("EXTPROC_CONFIG", "")
+    path = dict(pairwise(words)).get("--config") or _variables(deployment).get("EXTPROC_CONFIG", "")
     volumes = {each["name"]: each for each in dig(deployment, "spec.template.spec.volumes", ())}
     for mount in container.get("volumeMounts", ()):
         source = dig(volumes.get(mount["name"]), "configMap")

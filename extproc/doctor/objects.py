@@ -35,6 +35,11 @@ class Snapshot:
     def find(self, kind: str, namespace: str, name: str) -> Json | None:
         return next((each for each in self.within(kind, namespace) if name_of(each) == name), None)
 
+    def slices_of(self, namespace: str, service: str) -> list[Json]:
+        """A Service's EndpointSlices, other than those that Kubernetes makes of its pods."""
+        slices = self.within("EndpointSlice", namespace)
+        return [each for each in slices if labels_of(each).get("kubernetes.io/service-name") == service]
+
     def namespace_labels(self, name: str) -> Json:
         return labels_of(self.find("Namespace", "", name) or {})
 

@@ -132,7 +132,7 @@ def retry_fix(required: UpstreamRequirements) -> str:
     return f"Set retry: {{numRetries: {required.retries}, retryOn: {{{retry_on}}}}}."
 
 
-def check_client_headers(binding: RouteBinding, _processor: Json, config: Config) -> Iterator[Finding]:
+def check_client_headers(binding: RouteBinding, config: Config) -> Iterator[Finding]:
     """Checks that the Gateway drops a client's own copies of our headers."""
     binding.snapshot.within("ClientTrafficPolicy", namespace_of(binding.gateway))
     early = dig(binding.settings("ClientTrafficPolicy"), "headers.earlyRequestHeaders", {})

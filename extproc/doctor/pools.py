@@ -3,8 +3,21 @@
 import re
 from collections.abc import Iterator
 
+from extproc.config.schema import Pool
+from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, not_checked, problem
-from extproc.doctor.objects import Installation, Json, Snapshot, dig, labels_of, namespace_of, selects, title
+from extproc.doctor.objects import (
+    Installation,
+    Json,
+    Snapshot,
+    dig,
+    labels_of,
+    namespace_of,
+    resolve,
+    selects,
+    title,
+)
+from extproc.doctor.routes import pool_header_values
 
 CACHED_TOKENS_FLAG = "--enable-prompt-tokens-details"
 
@@ -24,26 +37,58 @@ def check_selectors(installation: Installation) -> Iterator[Finding]:
         subject = f"pool {pool.name}"
         selector = pool.selector or f"of the InferencePool {pool.inference_pool}"
         is_up = any(ready <= each.items() for pod in pods for each in dig(pod, "status.conditions", ()))
-        if pool.wake and not is_up:
+        may_be_at_zero = pool.wake or (pool.models and not pods)
+        if may_be_at_zero and not is_up:
             yield not_checked(
-                subject, "Its selector and pods: none is ready, so requests wait for it to wake."
+                subject, "Its selector and pods: none is ready, which is right if it is at zero."
             )
         elif not pods:
             text = f"The selector {selector} matches no pod in {pool.namespace or installation.namespace}."
             fix = "Compare it with `kubectl get pods --show-labels`, and check the pool's `namespace`."
-            fix += " If it is meant to scale to zero, give it `wake`."
+            fix += " If it is meant to scale to zero, give it `models` and `wake`."
             yield problem(subject, text, fix)
         elif not is_up:
             yield problem(subject, "None of its pods is ready.", f"Start with the log of {title(pods[0])}.")
+
+
+def check_waking(binding: RouteBinding, installation: Installation) -> Iterator[Finding]:
+    """Checks that the rule of a pool that wakes keeps an endpoint while the pool has no pod."""
+    for pool in (each for each in installation.config.pools if each.wake):
+        for reference in (
+            binding.rule.get("backendRefs", ()) if _is_rule_of(pool, binding, installation) else ()
+        ):
+            namespace, name = resolve(reference, binding.route)
+            service = binding.snapshot.find("Service", namespace, name)
+            ports = [each for each in dig(service, "spec.ports", ()) if each["port"] == reference.get("port")]
+            slices = binding.snapshot.slices_of(namespace, name)
+            served = {port.get("name", "") for each in slices for port in dig(each, "ports", ())}
+            if any(port.get("name", "") not in served for port in ports):
+                text = (
+                    "With no pod, Envoy Gateway makes its rule a fixed 503, which waiting requests then get."
+                )
+                fix = (
+                    "Let the chart route it, with the right service.portName. It adds a placeholder endpoint."
+                )
+                yield problem(f"pool {pool.name}", text, fix)
+
+
+def _is_rule_of(pool: Pool, binding: RouteBinding, installation: Installation) -> bool:
+    """Whether the rule matches the pool's header, or is a catch-all, which leads to the first pool."""
+    values = pool_header_values(binding.rule)
+    if values:
+        return pool.name in values
+    beside = (header for rule in binding.route["spec"]["rules"] for header in pool_header_values(rule))
+    return pool == installation.config.pools[0] and pool.name not in beside
 
 
 def check_rights(installation: Installation) -> Iterator[Finding]:
     for namespace, resource in sorted(
         {(each["namespace"], each["resource"]) for each in installation.denied}
     ):
+        loss = "learns of a new config late" if resource == "configmaps" else "cannot follow its pools"
         yield problem(
             f"ServiceAccount {installation.namespace}/{installation.account}",
-            f"It may not list and watch {resource} in {namespace}, so the sidecar cannot follow its pools.",
+            f"It may not list and watch {resource} in {namespace}, so the sidecar {loss}.",
             f"Bind it to a Role there with `list` and `watch` on {resource} (the chart's rbac.create).",
         )
 

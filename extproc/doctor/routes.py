@@ -110,14 +110,22 @@ def check_statuses(binding: RouteBinding) -> Iterator[Finding]:
         text = "Whether its routes and policies are accepted: no controller has given it a status."
         yield not_checked(title(binding.gateway), text)
     for item in (binding.route, *(policy for kind in POLICY_KINDS for policy in binding.policies(kind))):
-        entries = dig(item, "status.ancestors") or dig(item, "status.parents", ())
-        if reconciled and not entries:
+        if reconciled and not _status_entries(item):
             fix = "If it is not brand new, check that Envoy Gateway runs and watches this namespace."
             yield problem(title(item), "Envoy Gateway has not accepted it: it has no status.", fix)
-        for condition in (each for entry in entries for each in entry.get("conditions", ())):
-            if condition["type"] in ("Accepted", "ResolvedRefs") and condition["status"] == "False":
-                text = f"It is not accepted ({condition['reason']}): {condition['message']}"
-                yield problem(title(item), text, "Put right what that message names.")
+        yield from refusals_in_status(item)
+
+
+def refusals_in_status(item: Json) -> Iterator[Finding]:
+    for condition in (each for entry in _status_entries(item) for each in entry.get("conditions", ())):
+        if condition["type"] in ("Accepted", "ResolvedRefs") and condition["status"] == "False":
+            text = f"It is not accepted ({condition['reason']}): {condition['message']}"
+            yield problem(title(item), text, "Put right what that message names.")
+
+
+def _status_entries(item: Json) -> list[Json]:
+    """A policy's status for each ancestor, or a route's for each parent."""
+    return list(dig(item, "status.ancestors") or dig(item, "status.parents", ()))
 
 
 def check_precedence(
@@ -152,6 +160,12 @@ def check_backends(ours: list[RouteBinding], installation: Installation) -> Iter
             yield problem(
                 f"pool {pool.name}", text, "Give the pool a rule whose Service selects all its pods."
             )
+
+
+def pool_header_values(rule: Json) -> set[str]:
+    """The values of the pool header that the rule matches."""
+    headers = (header for match in rule.get("matches", ()) for header in match.get("headers", ()))
+    return {header["value"] for header in headers if header["name"].lower() == POOL}
 
 
 def _share_a_port(one: RouteBinding, other: RouteBinding) -> bool:

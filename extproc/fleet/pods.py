@@ -85,7 +85,7 @@ class PodSource:
             partial(members_of, selection.ports),
             lambda pods: self._publish([member for members in pods for member in members]),
             self.freshness.setdefault(PODS, Freshness()),
-            self._pool.name,
+            {"pool": self._pool.name},
             self._strict,
         ).run()
 
@@ -116,6 +116,6 @@ class PodSource:
                 selection_of,
                 select,
                 self.freshness[INFERENCE_POOLS],
-                pool.name,
+                {"pool": pool.name},
                 self._strict,
             ).run()

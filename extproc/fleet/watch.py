@@ -63,7 +63,7 @@ class Watch(Generic[Kept]):
     keep: Callable[[Raw], Kept | None]  # what matters of an object; None leaves it out
     publish: Callable[[list[Kept]], None]
     freshness: Freshness
-    pool: str
+    log_fields: Mapping[str, str]  # what is watched
     strict_certificates: bool
     # By UID: a late delete must not remove a replacement of the same name.
     _kept: dict[str, Kept] = field(default_factory=dict)
@@ -146,9 +146,9 @@ class Watch(Generic[Kept]):
             return
         self.freshness.problem = problem
         if problem:
-            log.warning("cannot watch Kubernetes; the last known pods stay", pool=self.pool, cause=problem)
+            log.warning("cannot watch Kubernetes; what is known stays", **self.log_fields, cause=problem)
         else:
-            log.info("watching Kubernetes again", pool=self.pool)
+            log.info("watching Kubernetes again", **self.log_fields)
 
 
 def _metadata(item: Raw) -> Metadata:

@@ -23,6 +23,8 @@ QWEN = {"name": "qwen", "selector": "app=qwen"}
 OPENAI = {"name": "openai", "url": "https://api.openai.example/v1", "apis": ["chat"]}
 KEY = "sha256:" + "ab" * 32
 WAKE = {"models": ["m"], "wake": {}}
+SCALED = {"deployment": "vllm", "maxReplicas": 8, "requestsPerPod": 32}
+KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090"}}
 VOLUME = {"persistence": {"enabled": True}}
 LIMIT = {"tokens": 2_000_000, "per": "day"}
 JWT = {"jwt": {"providers": [{"name": "sso", "claimToHeaders": [{"claim": "team", "header": "X-Team"}]}]}}
@@ -46,6 +48,10 @@ class Chart:
     def spec(self, kind, name="llm-extproc"):
         return self.one(kind, name)["spec"]
 
+    def secret_variables(self):
+        variables = self.pod["spec"]["containers"][0]["env"]
+        return {each["name"]: each["valueFrom"]["secretKeyRef"] for each in variables if "valueFrom" in each}
+
 
 def upstream_of(traffic):
     retry = traffic["retry"]
@@ -66,7 +72,10 @@ def told_by_the_chart(chart):
     (batches,) = chart.spec("HTTPRoute", "llm-extproc-batches")["rules"]
     (max_parallel,) = {*traffic["circuitBreaker"].values(), *backend["circuitBreaker"].values()}
     early = chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]
+    (to_provider,) = chart.spec("HTTPRoute", "llm-extproc-provider-openai")["rules"]
     return {
+        "providers": upstream_of(chart.spec("BackendTrafficPolicy", "llm-extproc-providers")),
+        "kept_from_providers": tuple(to_provider["filters"][0]["requestHeaderModifier"]["remove"]),
         "fail_open": processor["failOpen"],
         "message_timeout_seconds": seconds(processor["messageTimeout"]),
         "stream_idle_seconds": seconds(traffic["timeout"]["http"]["streamIdleTimeout"]),
@@ -97,9 +106,9 @@ def told_by_the_chart(chart):
     ],
 )
 def test_the_chart_tells_envoy_all_that_the_sidecar_requires(values):
-    values = {"pools": [LLAMA, QWEN], **values}
+    values = {"pools": [LLAMA, QWEN], "providers": [OPENAI], **values}
     required = dict(vars(EnvoyRequirements.from_config(parse_config(yaml.safe_dump(values).encode()))))
-    del required["longest_hold_seconds"], required["providers"], required["kept_from_providers"]
+    del required["longest_hold_seconds"]
     assert told_by_the_chart(Chart(**VOLUME, **values)) == required
 
 
@@ -139,7 +148,7 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         "prices": [{"model": "m", "input": 0.15, "cachedInput": "0.075"}],
     }
     expected = parse_config(yaml.safe_dump(rich).encode())
-    chart_sets = ("listen", "grpcListen", "apiListen", "adminListen", "dataDir")
+    chart_sets = ("configMap", "listen", "grpcListen", "apiListen", "adminListen", "dataDir")
     secrets = ("adminToken", "upstreamApiKey", "database", "valkey")
     every = json.loads(msgspec.json.encode(expected))
     every["pools"] = rich["pools"]
@@ -182,6 +191,10 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         ({"providers": [OPENAI | {"url": "http://a.example"}]}, "/providers/0/url"),
         ({"providers": [OPENAI], "mode": "picker"}, "need httpRoute.enabled"),
         ({"tenantDefaults": {"providers": ["openai"]}}, "`openai` is named, but"),
+        ({"pools": [LLAMA | WAKE | {"service": {"name": "mine"}}]}, "set service.portName"),
+        ({"pools": [LLAMA | {"keda": SCALED}]}, "Set keda.prometheusUrl"),
+        ({"pools": [LLAMA | {"keda": SCALED | {"minReplicas": 0}}], **KEDA}, "needs `wake` to come back"),
+        ({"pools": [LLAMA | {"keda": SCALED | {"minReplicas": 9}}], **KEDA}, "above keda.maxReplicas"),
     ],
 )
 def test_bad_values_are_refused_with_the_cause(values, cause):
@@ -242,7 +255,7 @@ def test_pods_restart_for_the_settings_that_are_read_only_at_start_up():
         "ledger.enabled": {"enabled": False},
         "batches.enabled": {"enabled": False},
     }
-    not_values = {"listen", "grpcListen", "apiListen", "adminListen", "dataDir"}
+    not_values = {"configMap", "listen", "grpcListen", "apiListen", "adminListen", "dataDir"}
     assert RESTART_SETTINGS.keys() - not_values == {*changes, "replicas"}
     before = Chart().pod
     assert [key for key, value in changes.items() if Chart(**{key.split(".")[0]: value}).pod == before] == []
@@ -259,12 +272,61 @@ def test_the_sidecars_know_how_many_they_are_and_scaling_restarts_none():
 def test_the_keys_of_pools_and_providers_reach_the_sidecar_as_variables():
     pools = [LLAMA | {"name": "a-b", "apiKey": "hunter2"}, QWEN | {"name": "a.b", "apiKey": "other"}]
     chart = Chart(pools=pools, providers=[OPENAI | {"apiKey": {"secretName": "mine", "key": "key"}}])
-    variables = chart.pod["spec"]["containers"][0]["env"]
-    sources = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in variables}
+    sources = chart.secret_variables()
     stored = [chart.one("Secret")["data"][sources[pool.api_key_env]["key"]] for pool in chart.config.pools]
     assert [base64.b64decode(each) for each in stored] == [b"hunter2", b"other"]
     assert sources[chart.config.providers[0].api_key_env] == {"name": "mine", "key": "key"}
     assert "hunter2" not in json.dumps(chart.objects)
+
+
+def test_a_providers_route_fails_closed_is_authenticated_and_is_absent_unless_we_steer():
+    chart = Chart(providers=[OPENAI], securityPolicy=JWT)
+    route = {"group": "gateway.networking.k8s.io", "kind": "HTTPRoute", "name": "llm-extproc-provider-openai"}
+    own = chart.spec("EnvoyExtensionPolicy", "llm-extproc-providers")
+    assert chart.spec("EnvoyExtensionPolicy")["extProc"][0]["failOpen"] is True
+    assert (own["targetRefs"], own["extProc"][0]["failOpen"]) == ([route], False)
+    assert route in chart.spec("SecurityPolicy")["targetRefs"]
+    for values in ({"mode": "meter"}, {"mode": "shadow"}, {"meterOnly": True}):
+        assert len(Chart(providers=[OPENAI], **values).all("HTTPRoute")) == 1
+
+
+def test_a_providers_certificate_is_checked_against_its_name_and_authority():
+    private = {"name": "own", "url": "https://llm.example.com:8443", "apis": ["chat"], "caConfigMap": "ca"}
+    chart = Chart(providers=[OPENAI, private])
+    assert [each["spec"]["validation"] for each in chart.all("BackendTLSPolicy")] == [
+        {"hostname": "api.openai.example", "wellKnownCACertificates": "System"},
+        {
+            "hostname": "llm.example.com",
+            "caCertificateRefs": [{"group": "", "kind": "ConfigMap", "name": "ca"}],
+        },
+    ]
+    assert [each["ports"][0]["port"] for each in chart.all("EndpointSlice")] == [443, 8443]
+
+
+def test_a_pool_that_wakes_keeps_an_endpoint_that_envoy_never_dials():
+    mine = {"service": {"name": "mine", "port": 80, "portName": ""}}
+    chart = Chart(pools=[LLAMA | WAKE, QWEN | WAKE | mine, {"name": "plain", "selector": "a=b"}])
+    placeholders = {
+        each["metadata"]["labels"]["kubernetes.io/service-name"]: (
+            each["ports"][0]["name"],
+            each["endpoints"][0]["conditions"]["ready"],
+        )
+        for each in chart.all("EndpointSlice")
+    }
+    assert placeholders == {"llm-extproc-pool-llama": ("http-8000", False), "mine": ("", False)}
+    assert chart.spec("BackendTrafficPolicy")["healthCheck"] == {"panicThreshold": 0}
+
+
+def test_keda_scales_each_pool_on_its_own_demand_and_to_zero_only_if_it_wakes():
+    pools = [LLAMA | WAKE | {"keda": SCALED}, QWEN | {"keda": SCALED, "namespace": "far", "name": "q" * 63}]
+    waking, steady = Chart(pools=pools, **KEDA).all("ScaledObject")
+    assert [each["spec"]["minReplicaCount"] for each in (waking, steady)] == [0, 1]
+    assert (
+        'extproc_pool_demand{namespace="default", pool="llama"}'
+        in waking["spec"]["triggers"][0]["metadata"]["query"]
+    )
+    assert steady["metadata"]["namespace"] == "far"
+    assert len("keda-hpa-" + steady["metadata"]["name"]) <= 63
 
 
 def test_the_grace_period_outlasts_the_drain():
@@ -278,10 +340,7 @@ def test_the_grace_period_outlasts_the_drain():
 def test_secrets_appear_only_in_the_secret():
     given = {"upstreamApiKey": "hunter2", "database": "postgresql://u:hunter2@db/a"}
     chart = Chart(**given, valkey={"secretName": "mine", "key": "url"}, replicas=3)
-    sources = {
-        each["name"]: each["valueFrom"]["secretKeyRef"] for each in chart.pod["spec"]["containers"][0]["env"]
-    }
-    assert sources == {
+    assert chart.secret_variables() == {
         "EXTPROC_ADMIN_TOKEN": {"name": "llm-extproc", "key": "adminToken"},
         "EXTPROC_UPSTREAM_API_KEY": {"name": "llm-extproc", "key": "upstreamApiKey"},
         "EXTPROC_DATABASE": {"name": "llm-extproc", "key": "database"},

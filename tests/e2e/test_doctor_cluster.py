@@ -21,11 +21,12 @@ ROUTING, ENVOY = "gateway.networking.k8s.io/v1", "gateway.envoyproxy.io/v1alpha1
 EXTENSION, BACKEND, CLIENT = "EnvoyExtensionPolicy", "BackendTrafficPolicy", "ClientTrafficPolicy"
 APIS = {
     **dict.fromkeys((EXTENSION, BACKEND, CLIENT, "SecurityPolicy", "EnvoyProxy"), ENVOY),
-    **dict.fromkeys(("HTTPRoute", "Gateway", "GatewayClass"), ROUTING),
+    **dict.fromkeys(("HTTPRoute", "Gateway", "GatewayClass", "BackendTLSPolicy"), ROUTING),
     **dict.fromkeys(("Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"),
     "InferencePool": "inference.networking.k8s.io/v1",
     "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "Deployment": "apps/v1",
+    "EndpointSlice": "discovery.k8s.io/v1",
 }
 OURS = "llm-extproc"
 GATEWAY = {"group": "gateway.networking.k8s.io", "kind": "Gateway", "name": "eg"}
@@ -77,6 +78,19 @@ class Site:
         body = {"apiVersion": APIS.get(kind, "v1"), "kind": kind, "metadata": {"name": name}, **fields}
         self.cluster.create(self._path(kind), body | ({"spec": spec} if spec else {}))
         self._edits.callback(self.cluster.http.delete, f"{self._path(kind)}/{name}")
+
+    def add_schemaless_crd(self, kind, plural):
+        """Stands in for a CRD of Envoy Gateway's that the tests' data lacks. It stays."""
+        anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        spec = {
+            "group": "gateway.envoyproxy.io",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": anything}],
+        }
+        self.add("CustomResourceDefinition", f"{plural}.gateway.envoyproxy.io", spec)
+        self.keep()
+        wait_for(lambda: self.cluster.http.get(f"/apis/{ENVOY}/{plural}").is_success)
 
     def add_pod(self, name, labels, **container):
         self.cluster.add_pod(name, "127.0.0.2", labels, self.namespace, **container)
@@ -256,6 +270,7 @@ PROCESSOR = "/spec/extProc/0"
         ),
         (CLIENT, "/spec/headers/earlyRequestHeaders/remove/1", None, "A client can set x-extproc-pool, and"),
         ("Role", "/rules/0/verbs", ["list"], "may not list and watch pods in llm"),
+        ("Role", "/rules/1/verbs", ["list"], "may not list and watch configmaps in llm"),
         ("ConfigMap", "/data/config.yaml", "pols: []", "line 1: pols: unknown key"),
         (
             "ConfigMap",
@@ -287,7 +302,10 @@ def test_one_bad_setting_is_one_problem(site, kind, pointer, value, phrase):
             ["gets 413", "get 503", "which has no BackendTrafficPolicy: There is no endpoint", "no retry"],
         ),
         (CLIENT, ["Gateway llm/eg, which has no ClientTrafficPolicy: A client can set"]),
-        ("RoleBinding", ["ServiceAccount llm/llm-extproc: It may not list"]),
+        (
+            "RoleBinding",
+            ["ServiceAccount llm/llm-extproc: It may not list and watch pods", "watch configmaps"],
+        ),
     ],
 )
 def test_an_absent_object_is_found(site, kind, phrases):
@@ -390,16 +408,7 @@ def test_a_route_is_reported_only_if_it_outranks_ours(site, route, taken):
 
 
 def test_authorisation_must_be_moved_before_the_sidecar(site):
-    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    stand_in = {
-        "group": "gateway.envoyproxy.io",
-        "scope": "Namespaced",
-        "names": {"kind": "EnvoyProxy", "plural": "envoyproxies"},
-        "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": anything}],
-    }
-    site.add("CustomResourceDefinition", "envoyproxies.gateway.envoyproxy.io", stand_in)
-    site.keep()
-    wait_for(lambda: site.cluster.http.get(f"/apis/{ENVOY}/envoyproxies").is_success)
+    site.add_schemaless_crd("EnvoyProxy", "envoyproxies")
     site.add("SecurityPolicy", "rules", {"targetRefs": [GATEWAY], **DENY})
     site.expect("SecurityPolicy llm/rules: Its authorization runs after the sidecar")
 
@@ -444,6 +453,57 @@ def test_a_network_policy_that_keeps_envoy_out_is_found(site):
     site.expect()
     site.add_pod("envoy", labels)
     site.expect("NetworkPolicy llm/llm-extproc: It keeps Envoy's pods, which are in llm, from calling")
+
+
+class TestProvidersAndWaking:
+    PROVIDER = "llm-extproc-provider-hosted"
+    SHARED = "llm-extproc-providers"
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def installed(cluster):
+        site = Site(cluster, "hosted")
+        site.add_schemaless_crd("HTTPRouteFilter", "httproutefilters")
+        at_zero = {"models": ["m"], "wake": {}}
+        site.install(
+            pools=[
+                {"name": "a", "selector": "app=a", **at_zero},
+                {"name": "b", "endpoints": [], **at_zero},
+                LLAMA,
+            ],
+            providers=[
+                {"name": "hosted", "url": "https://api.example.com/v1", "apis": ["chat"], "apiKey": "k"}
+            ],
+        )
+        return site
+
+    def test_the_chart_is_clean_with_pools_at_zero(self, site):
+        site.expect()
+
+    @pytest.mark.parametrize(
+        ("kind", "name", "pointer", "value", "phrase"),
+        [
+            (
+                "HTTPRoute",
+                PROVIDER,
+                "/spec/parentRefs/0/name",
+                "typo",
+                "its requests, with its key, go to a pool",
+            ),
+            ("HTTPRoute", PROVIDER, "/spec/rules/0/filters/1", None, "our own Host header"),
+            ("HTTPRoute", PROVIDER, "/spec/rules/0/filters/0", None, "x-forwarded-for, "),
+            (EXTENSION, SHARED, "/spec/extProc/0/failOpen", True, "may reach hosted unchecked"),
+            (BACKEND, SHARED, "/spec/retry/retryOn", None, "resends requests that hosted has answered"),
+            ("BackendTLSPolicy", PROVIDER, "/spec/targetRefs/0/name", "typo", "in plain text"),
+            ("BackendTLSPolicy", PROVIDER, "/spec/validation/hostname", "a.example", "another name"),
+            ("EndpointSlice", PROVIDER, "/ports/0/port", 80, "are not api.example.com:443"),
+            ("Service", "llm-extproc-pool-a", "/spec/ports/0/name", "web", "pool a: With no pod"),
+            ("Service", "llm-extproc-pool-b", "/spec/ports/0/name", "web", "pool b: With no pod"),
+        ],
+    )
+    def test_one_bad_setting_is_one_problem(self, site, kind, name, pointer, value, phrase):
+        site.put(kind, pointer, value, name)
+        site.expect(phrase)
 
 
 def test_long_lists_are_read_in_pages(site, monkeypatch):

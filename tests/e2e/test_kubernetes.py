@@ -17,7 +17,7 @@ from testkit.deployed import Deployed, Relay, environment_of, expand
 from testkit.kubernetes import CHART, CommandFailed, Kubernetes, documents, render
 from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, Up, chat, client_for
-from testkit.programs import ROOT, program
+from testkit.programs import ROOT, outside_data, program
 from testkit.waiting import wait_for
 
 LLAMA = {"app": "llama"}
@@ -206,7 +206,7 @@ class TestInstalledRelease:
         with steady_traffic(self.envoy.address):
             alias = {"name": "chat", "targets": [{"model": "m"}]}
             install(cluster, self.namespace, **self.values, models=[alias])
-            self.sidecar.take_config_map()
+            wait_for(lambda: self.envoy.http.post("/v1/chat/completions", json=chat(model="chat")).is_success)
         wait_until_serving(self.envoy.http, *self.servers[:2], model="chat")
         assert untouched() == before
 
@@ -215,13 +215,15 @@ class TestInstalledRelease:
         assert self.sidecar.admin.get("/no-such-page").status_code == 401
         assert self.sidecar.admin.get("/no-such-page", headers=token).status_code == 404
 
-    def test_the_service_account_can_do_no_more_than_watch_its_pods(self, cluster):
+    def test_the_service_account_can_do_no_more_than_watch_its_pods_and_its_config(self, cluster):
         token = {"authorization": f"Bearer {cluster.token_for('llm-extproc', self.namespace)}"}
         here = f"/api/v1/namespaces/{self.namespace}"
         assert cluster.http.get(f"{here}/pods", headers=token).status_code == 200
         for method, path in (
             ("GET", f"{here}/secrets"),
             ("GET", "/api/v1/pods"),
+            ("GET", f"{here}/configmaps"),
+            ("DELETE", f"{here}/configmaps/llm-extproc"),
             ("DELETE", f"{here}/pods/a"),
         ):
             assert cluster.http.request(method, path, headers=token).status_code == 403
@@ -455,3 +457,16 @@ def test_the_api_server_accepts_the_example_every_mode_and_many_pools(cluster):
     pools = [{"name": f"pool-{number}", "selector": f"pool={number}"} for number in range(20)]
     for values in ({"mode": "shadow"}, {"mode": "meter"}, {"pools": pools}):
         cluster.apply(*render({"gateway": {"name": "eg"}, "pools": pools[:1], **values}), dry_run=True)
+
+
+def test_kedas_own_schema_accepts_the_scaled_object(cluster, namespace):
+    crd = outside_data("keda/keda.sh_scaledobjects.yaml", optional=True)
+    cluster.kubectl("apply", "--server-side", "--filename", crd)
+    cluster.kubectl("wait", "--for=condition=Established", "--filename", crd)
+    scaled = {"deployment": "vllm", "maxReplicas": 8, "requestsPerPod": 32}
+    pools = [{"name": "llama", "selector": "app=llama", "models": ["m"], "wake": {}, "keda": scaled}]
+    keda = {"prometheusUrl": "http://prometheus:9090", "authenticationRef": {"name": "token"}}
+    values = {"gateway": {"name": "eg"}, "pools": pools, "keda": keda}
+    (made,) = (each for each in render(values, namespace=namespace) if each["kind"] == "ScaledObject")
+    cluster.apply(made)  # strictly, so that an unknown field is refused
+    assert cluster.get("scaledobject", made["metadata"]["name"], namespace)["spec"] == made["spec"]

@@ -17,10 +17,11 @@ gateway:
 mode: steer
 
 # The sidecar's settings. Every key of docs/configuration.md goes here at the top level, except the
-# listen addresses and `dataDir`. A pool takes more keys:
+# listen addresses, `configMap` and `dataDir`. A pool takes more keys:
 #   hostnames: [llama.example.com]     routes of its own, which reach it even while the sidecar is down
 #   service: {name: vllm, port: 8000}  your own Service over its pods, in place of the chart's
 #   apiKey: KEY                        its pods' key, as the secrets below
+#   keda: {deployment: vllm, maxReplicas: 8, requestsPerPod: 32}   a ScaledObject for its Deployment
 pools: []
 #  - {name: llama, selector: app=vllm-llama, ports: [8000]}
 # A provider takes `apiKey` too, and in place of `caFile`, `caConfigMap`: a ConfigMap with the key ca.crt.
@@ -57,6 +58,13 @@ autoscaling:
   maxReplicas: 8
   targetCPUUtilization: 120  # percent of the request; a replica can use one core
   metrics: []                # more entries for the HorizontalPodAutoscaler
+
+# For the pools that have `keda`.
+keda:
+  prometheusUrl: ""      # the Prometheus that scrapes the sidecar
+  matchers: ""           # what picks this release's series there; namespace="NAMESPACE", if empty
+  authenticationRef: {}  # {name, kind} of a TriggerAuthentication, if Prometheus needs one
+  authModes: bearer      # with that
 
 # Runs when there are several replicas and `valkey` is unset.
 bundledValkey:

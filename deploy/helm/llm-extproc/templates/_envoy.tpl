@@ -17,6 +17,14 @@
 {{- .Values.backendTrafficPolicy.streamIdleTimeout | default (printf "%dm%ds" (div $seconds 60) (mod $seconds 60)) -}}
 {{- end -}}
 
+{{- define "extproc.keptFromProviders" -}}
+{{- list "x-gateway-destination-endpoint" "x-extproc-pool" "x-extproc-tenant" "x-request-id"
+      "x-envoy-external-address" "x-envoy-internal"
+      "x-forwarded-for" "x-forwarded-host" "x-forwarded-port" "x-forwarded-proto"
+      "x-forwarded-client-cert" "forwarded" "x-real-ip" "cookie" "traceparent"
+      (.Values.tenantHeader | default "" | lower) | compact | uniq | toJson -}}
+{{- end -}}
+
 {{/* The lines that every BackendTrafficPolicy of ours has. */}}
 {{- define "extproc.trafficLimits" -}}
 {{- with .Values.backendTrafficPolicy.mergeType -}}

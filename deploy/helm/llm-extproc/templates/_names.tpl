@@ -54,6 +54,12 @@ gateway.envoyproxy.io/owning-gateway-namespace: {{ include "extproc.gatewayNames
 {{- end -}}
 {{- end -}}
 
+{{/* What ties an EndpointSlice of ours to the Service of this name. */}}
+{{- define "extproc.sliceLabels" -}}
+kubernetes.io/service-name: {{ quote . }}
+endpointslice.kubernetes.io/managed-by: llm-extproc
+{{- end -}}
+
 {{/* (list $ name namespace): an object's metadata. */}}
 {{- define "extproc.metadata" -}}
 {{- $ := first . -}}

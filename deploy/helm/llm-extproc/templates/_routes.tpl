@@ -63,6 +63,28 @@ a site's catch-all rule, and then the rule of the pool that we name. A route hol
 {{- toJson $routes -}}
 {{- end -}}
 
+{{/* (list $ provider): its Service and address, as {provider, name, host, port}. */}}
+{{- define "extproc.providerBackend" -}}
+{{- $provider := last . }}{{ $authority := (urlParse $provider.url).host | splitList ":" -}}
+{{- $name := include "extproc.dnsLabel" (list (printf "%s-provider-%s" (include "extproc.name" (first .)) $provider.name) 63) -}}
+{{- dict "provider" $provider.name "name" $name "host" (first $authority) "port" (rest $authority | first | default "443") | toJson -}}
+{{- end -}}
+
+{{/*
+The providers' routes, as [{name, hostnames, backend}]. Each has its own: Envoy's clusters are named by a rule's
+place in its route, so while rules shift, one provider could be sent another's key.
+*/}}
+{{- define "extproc.providerRoutes" -}}
+{{- $routes := list -}}
+{{- if eq (include "extproc.mode" .) "steer" -}}
+{{- range $site := include "extproc.sites" . | fromJsonArray }}{{ range $.Values.providers -}}
+  {{- $backend := include "extproc.providerBackend" (list $ .) | fromJson -}}
+  {{- $routes = append $routes (dict "name" (print $backend.name $site.suffix) "hostnames" $site.hostnames "backend" $backend) -}}
+{{- end }}{{ end -}}
+{{- end -}}
+{{- toJson $routes -}}
+{{- end -}}
+
 {{- define "extproc.batchRoutes" -}}
 {{- $routes := list -}}
 {{- $wanted := dig "enabled" (and .Values.httpRoute.enabled (ne .Values.mode "picker")) .Values.batchRoute -}}
@@ -90,7 +112,7 @@ a site's catch-all rule, and then the rule of the pool that we name. A route hol
 {{- end -}}
 
 {{- define "extproc.securityTargets" -}}
-{{- $routes := concat (include "extproc.inferenceRoutes" . | fromJsonArray) (include "extproc.batchRoutes" . | fromJsonArray) -}}
+{{- $routes := concat (include "extproc.inferenceRoutes" . | fromJsonArray) (include "extproc.batchRoutes" . | fromJsonArray) (include "extproc.providerRoutes" . | fromJsonArray) -}}
 {{- include "extproc.targets" (list . $routes) -}}
 {{- end -}}
 
@@ -98,6 +120,10 @@ a site's catch-all rule, and then the rule of the pool that we name. A route hol
 {{- $target := dict "group" "gateway.networking.k8s.io" "kind" "Gateway" "name" .Values.gateway.name -}}
 {{- with .Values.gateway.sectionName }}{{ $_ := set $target "sectionName" . }}{{ end -}}
 {{- toJson $target -}}
+{{- end -}}
+
+{{- define "extproc.parentRef" -}}
+{{- set (include "extproc.gatewayTarget" . | fromJson) "namespace" (include "extproc.gatewayNamespace" .) | toJson -}}
 {{- end -}}
 
 {{- define "extproc.strippedHeaders" -}}

@@ -16,6 +16,15 @@
 {{- if and $guarded (has .Values.mode (list "steer" "picker")) (not .Values.meterOnly) }}true{{ end -}}
 {{- end -}}
 
+{{- define "extproc.wakes" -}}
+{{- range .Values.pools }}{{ if kindIs "map" .wake }}true{{ break }}{{ end }}{{ end -}}
+{{- end -}}
+
+{{/* A pool's fewest pods under KEDA. Only one that can wake goes down to none. */}}
+{{- define "extproc.kedaMinimum" -}}
+{{- dig "minReplicas" (ternary 0 1 (kindIs "map" .wake)) .keda | int -}}
+{{- end -}}
+
 {{- define "extproc.severalReplicas" -}}
 {{- if or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) }}true{{ end -}}
 {{- end -}}
@@ -45,7 +54,7 @@
 {{- range $list := list "pools" "providers" -}}
   {{- $upstreams := list -}}
   {{- range get $.Values $list | default list -}}
-    {{- $upstream := omit . "hostnames" "service" "apiKey" "caConfigMap" -}}
+    {{- $upstream := omit . "hostnames" "service" "keda" "apiKey" "caConfigMap" -}}
     {{- if .apiKey }}{{ $_ := set $upstream "apiKeyEnv" (include "extproc.keyVariable" (list $list .name)) }}{{ end -}}
     {{- $upstreams = append $upstreams $upstream -}}
   {{- end -}}
@@ -79,6 +88,7 @@
   {{- end -}}
 {{- end -}}
 {{- include "extproc.checkUpstreams" . -}}
+{{- include "extproc.checkScaling" . -}}
 {{- $hashes := dict -}}
 {{- range $tenant := .Values.tenants }}{{ range .keys -}}
   {{- $hash := . }}{{ if kindIs "map" . }}{{ $hash = .hash }}{{ end -}}
@@ -118,7 +128,7 @@
 {{/* Pools' and providers' keys, and whatever names a provider. */}}
 {{- define "extproc.checkUpstreams" -}}
 {{- $variables := list }}{{ range .Values.extraEnv }}{{ $variables = append $variables .name }}{{ end -}}
-{{- range concat .Values.pools .Values.providers -}}
+{{- range concat .Values.pools (.Values.providers | default list) -}}
   {{- if and .apiKey .apiKeyEnv }}{{ fail (printf "`%s`: set apiKey or apiKeyEnv, not both." .name) }}{{ end -}}
   {{- if and .apiKeyEnv (not (has .apiKeyEnv $variables)) -}}
     {{- fail (printf "`%s` takes its key from %s, which is not in extraEnv. Add it there, or set apiKey instead." .name .apiKeyEnv) -}}
@@ -136,6 +146,21 @@
 {{- range compact $named }}{{ fail (printf "The provider `%s` is named, but is not under providers." .) }}{{ end -}}
 {{- if and .Values.providers (or (eq .Values.mode "picker") (not .Values.httpRoute.enabled)) -}}
   {{- fail "Providers are reached by the chart's own routes, so they need httpRoute.enabled and a mode other than picker." -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "extproc.checkScaling" -}}
+{{- range .Values.pools -}}
+  {{- $wakes := kindIs "map" .wake -}}
+  {{- if and $wakes .service (not (hasKey .service "portName")) -}}
+    {{- fail (printf "The pool `%s` wakes behind a Service of yours, so set service.portName to the name of its port, or to an empty string if it has none." .name) -}}
+  {{- end -}}
+  {{- if .keda -}}
+    {{- $fewest := include "extproc.kedaMinimum" . | int -}}
+    {{- if not $.Values.keda.prometheusUrl }}{{ fail "Set keda.prometheusUrl to the Prometheus that scrapes the sidecar." }}{{ end -}}
+    {{- if gt $fewest (int .keda.maxReplicas) }}{{ fail (printf "The pool `%s` has keda.minReplicas above keda.maxReplicas." .name) }}{{ end -}}
+    {{- if and (eq $fewest 0) (not $wakes) }}{{ fail (printf "The pool `%s` needs `wake` to come back from keda.minReplicas: 0." .name) }}{{ end -}}
+  {{- end -}}
 {{- end -}}
 {{- end -}}
 

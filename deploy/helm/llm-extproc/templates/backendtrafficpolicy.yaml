@@ -20,6 +20,9 @@ spec:
     type: LeastRequest
     endpointOverride:
       extractFrom: [{header: x-gateway-destination-endpoint}]
+  {{- if include "extproc.wakes" $ }}
+  healthCheck: {panicThreshold: 0}  # or with no ready pod, Envoy would dial a waking pool's placeholder
+  {{- end }}
   retry:
     numRetries: 2
     retryOn:

@@ -59,6 +59,9 @@ spec:
           env:
             - name: EXTPROC_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {{ include "extproc.secretKeyRef" (list . "adminToken") }}}
+            {{- if .Values.rbac.create }}
+            - {name: EXTPROC_CONFIG_MAP, value: {{ quote $name }}}
+            {{- end }}
             {{- range $key := list "upstreamApiKey" "database" "valkey" }}
             {{- if get $.Values $key }}
             - name: EXTPROC_{{ snakecase $key | upper }}

@@ -1,11 +1,10 @@
-{{- $parent := set (include "extproc.gatewayTarget" . | fromJson) "namespace" (include "extproc.gatewayNamespace" .) }}
 {{- range include "extproc.inferenceRoutes" . | fromJsonArray }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 {{ include "extproc.metadata" (list $ .name $.Release.Namespace) }}
 spec:
-  parentRefs: [{{ toJson $parent }}]
+  parentRefs: [{{ include "extproc.parentRef" $ }}]
   {{- with .hostnames }}
   hostnames: {{ toJson . }}
   {{- end }}
@@ -32,7 +31,7 @@ apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 {{ include "extproc.metadata" (list $ .name $.Release.Namespace) }}
 spec:
-  parentRefs: [{{ toJson $parent }}]
+  parentRefs: [{{ include "extproc.parentRef" $ }}]
   {{- with .hostnames }}
   hostnames: {{ toJson . }}
   {{- end }}

@@ -7,6 +7,23 @@
 {{- $service := dict "group" "" "kind" "Service" "name" $backend.name }}
 {{- $_ := set $granted $backend.namespace (append (get $granted $backend.namespace | default list) $service | uniq) }}
 {{- end }}
+{{- if kindIs "map" $pool.wake }}
+---
+# Envoy Gateway turns the rule of an empty Service into a fixed 503, and a waiting request keeps the rules that
+# it came under. This endpoint keeps the rule in place. It is never ready, and nothing is sent to it.
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+{{ include "extproc.metadata" (list $ (printf "%s-wake-%s" (include "extproc.nameIn" (list $ $backend.namespace)) (sha256sum $pool.name | trunc 8)) $backend.namespace) }}
+    {{- include "extproc.sliceLabels" $backend.name | nindent 4 }}
+addressType: IPv4
+ports:
+  {{- range $backend.ports }}
+  - {name: {{ dig "service" "portName" (printf "http-%d" (int .)) $pool | quote }}, protocol: TCP, port: 9}
+  {{- end }}
+endpoints:
+  - addresses: [192.0.2.1]  # reserved for documentation
+    conditions: {ready: false}
+{{- end }}
 {{- if not $pool.service }}
 ---
 apiVersion: v1
@@ -27,8 +44,7 @@ spec:
 apiVersion: discovery.k8s.io/v1
 kind: EndpointSlice
 {{ include "extproc.metadata" (list $ (printf "%s-%s" $backend.name (sha256sum $endpoint | trunc 8)) $backend.namespace) }}
-    kubernetes.io/service-name: {{ quote $backend.name }}
-    endpointslice.kubernetes.io/managed-by: llm-extproc
+    {{- include "extproc.sliceLabels" $backend.name | nindent 4 }}
 addressType: {{ if contains ":" $host }}IPv6{{ else if regexMatch "^[0-9.]+$" $host }}IPv4{{ else }}FQDN{{ end }}
 ports:
   - {name: http-80, protocol: TCP, port: {{ regexFind ":[0-9]+$" $address | trimPrefix ":" | default 80 }}}

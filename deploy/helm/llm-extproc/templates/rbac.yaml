@@ -9,25 +9,33 @@ kind: ServiceAccount
 
 {{- /* Each namespace with a watched pool, and the InferencePools named there. */}}
 {{- $watched := dict }}
-{{- range .Values.pools }}{{ if and $.Values.rbac.create (or .selector .inferencePool) }}
+{{- range .Values.pools }}{{ if or .selector .inferencePool }}
 {{- $namespace := .namespace | default $.Release.Namespace }}
 {{- $_ := set $watched $namespace (append (get $watched $namespace | default list) .inferencePool | compact | uniq) }}
 {{- end }}{{ end }}
 
-{{- range $namespace, $inferencePools := $watched }}
+{{- range $namespace := ternary (append (keys $watched) .Release.Namespace | uniq | sortAlpha) list .Values.rbac.create }}
 {{- $name := include "extproc.nameIn" (list $ $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "extproc.metadata" (list $ $name $namespace) }}
 rules:
+  {{- if hasKey $watched $namespace }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  {{- with $inferencePools }}
+  {{- end }}
+  {{- with get $watched $namespace }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]
     resourceNames: {{ toJson . }}
+    verbs: [list, watch]
+  {{- end }}
+  {{- if eq $namespace $.Release.Namespace }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ quote $name }}]
     verbs: [list, watch]
   {{- end }}
 ---
