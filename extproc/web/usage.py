@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -35,6 +35,7 @@ _COST_WIDTHS: Widths = {"1d": ("day", 7, 180)}
 _FIELDS = {"project_id": "tenant", "api_key_id": "key_name", "user_id": None}
 _USAGE_FIELDS = _FIELDS | {"model": "model", "batch": "batch", "service_tier": None}
 _COST_FIELDS = _FIELDS | {"line_item": "model"}
+_PAGING = ("start_time", "end_time", "bucket_width", "limit", "page", "group_by")
 _EMBEDDINGS = ("embeddings", "rerank")
 _COMPLETIONS = ("chat", "text_completion", "responses", "other")
 
@@ -119,6 +120,9 @@ class UsageApi:
         result: Callable[[Counts], Json],
     ) -> web.Response:
         """One page of buckets in OpenAI's shape. `result` words a group's counts."""
+        filters = {field if field == "batch" else f"{field}s": name for field, name in fields.items()}
+        _refuse_unknown_parameters(request, (*_PAGING, *filters, "api_source"))
+        query.choice(request, "api_source", ("unlabeled",))  # which all of our usage is
         bucket, default_limit, max_limit = widths[query.choice(request, "bucket_width", widths, "1d")]
         width = PERIOD_SECONDS[bucket]
         limit = query.integer(request, "limit", default_limit, 1, max_limit)
@@ -127,8 +131,8 @@ class UsageApi:
         start = query.integer(request, "page", first, low=first) // MINUTE * MINUTE
         end = min(last, start - start % width + limit * width)
         only: dict[str, Sequence[str | bool]] = {"operation": operations} if operations else {}
-        for field, dimension in fields.items():
-            if values := _wanted(request, field if field == "batch" else f"{field}s"):
+        for parameter, dimension in filters.items():
+            if values := _wanted(request, parameter):
                 only |= {dimension: values} if dimension else {"operation": ()}
         groups = tuple(filter(None, map(fields.get, query.several(request, "group_by", fields))))
         asked = UsageQuery(start=start, end=end, bucket=bucket, group_by=groups, only=only)
@@ -156,6 +160,7 @@ class UsageApi:
 
 
 def _usage_query(request: web.Request) -> UsageQuery:
+    _refuse_unknown_parameters(request, ("start_time", "end_time", "bucket", "group_by", *DIMENSIONS))
     groups = query.several(request, "group_by")
     if not are_groups(groups):
         raise query.invalid(f"`group_by` must be up to {MAX_GROUPS} of: {GROUPS_HELP}.")
@@ -167,6 +172,13 @@ def _usage_query(request: web.Request) -> UsageQuery:
         group_by=tuple(groups),
         only={name: values for name, values in only.items() if values},
     )
+
+
+def _refuse_unknown_parameters(request: web.Request, known: Collection[str]) -> None:
+    """Raises Refusal, since a filter that was ignored would pass everyone's usage off as a part of it."""
+    for name in request.query:
+        if name.removesuffix("[]") not in known:
+            raise query.invalid(f"This route has no parameter `{name[:100]}`. It takes: {', '.join(known)}.")
 
 
 def _wanted(request: web.Request, name: str) -> Sequence[str | bool]:
