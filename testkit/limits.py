@@ -97,7 +97,13 @@ class Limited:
         usage = Usage(tokens) if tokens else None
         reservation.settle(
             Outcome(
-                request=request, result=result, status=200, model=request.served_model, usage=usage, cost=cost
+                request=request,
+                result=result,
+                counts_as_request=result != "rejected",
+                status=200,
+                model=request.served_model,
+                usage=usage,
+                cost=cost,
             )
         )
 
