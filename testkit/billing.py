@@ -59,10 +59,12 @@ class BillingGateway(Up):
         return usage["input"], usage["output"], usage["source"]
 
     def in_parallel(self, send):
-        """Calls `send(number)` for each of many requests at once, and waits until all have settled."""
-        settled = len(self.logs("request")) + PARALLEL_REQUESTS
+        """Makes many calls of `send` at once. Gives their requests' log lines, when all have settled."""
+        self.wait_until_idle()
+        settled = self.metric("extproc_requests_total") + PARALLEL_REQUESTS
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-            list(threads.map(send, range(PARALLEL_REQUESTS)))
+            for call in [threads.submit(send) for _ in range(PARALLEL_REQUESTS)]:
+                call.result()
         wait_for(lambda: len(self.logs("request")) == settled, what="every request to settle")
         return self.logs("request")[-PARALLEL_REQUESTS:]
 

@@ -74,7 +74,7 @@ class LineAttempt(NamedTuple):
 
 
 @asynccontextmanager
-async def running(config=None, pods=None, *, shared_limits=False):
+async def running(config=None, pods=None, *, shared_limits=False, engine="vllm"):
     """`config` is the file's content, and `pods` gives each address's models. They make up one pool.
 
     With `shared_limits`, each reservation waits for `answer_claims`, as it would for Valkey. At the end every
@@ -90,7 +90,7 @@ async def running(config=None, pods=None, *, shared_limits=False):
         random.seed(0)
         http = await stack.enter_async_context(aiohttp.ClientSession(auto_decompress=False))
         pods = {POD: ["llama"]} if pods is None else pods
-        rig = Rig(config or {}, pods, clock, http, _SlowReplicas() if shared_limits else None)
+        rig = Rig(config or {}, pods, clock, http, _SlowReplicas() if shared_limits else None, engine)
         stack.push_async_callback(rig.close)
         rig.start()
         yield rig
@@ -98,7 +98,8 @@ async def running(config=None, pods=None, *, shared_limits=False):
 
 
 class Rig:
-    def __init__(self, config, pods, clock, http, replicas):
+    def __init__(self, config, pods, clock, http, replicas, engine):
+        self._engine = engine
         self._clock = clock
         self._replicas = replicas
         self._pool = {"name": "pool", "endpoints": list(pods)}
@@ -191,7 +192,7 @@ class Rig:
         for endpoint in self._fleet.pools[pool].values():
             card = {"max_model_len": context[endpoint.address]} if context else {}
             endpoint.models = {model: {"id": model, **card} for model in pods[endpoint.address]}
-            endpoint.engine = "vllm"
+            endpoint.engine = self._engine
             endpoint.probed = True
         self._fleet.changed()
 

@@ -18,6 +18,7 @@ from bench.overhead.subjects import (
     EXTERNAL,
     FLOOR,
     OURS,
+    RUNNING_USAGE,
     SGLANG,
     External,
     Subject,
@@ -39,6 +40,7 @@ TARGETS = {
     "streams": ("stream_memory_later", None, 50_000),
 }
 MAX_BASELINE_RATIO = 1.05
+MAX_RUNNING_USAGE_RATIO = 1.15
 ROUNDS = 5
 QUICK_ROUNDS = 3
 # A figure's heading, and what it is multiplied by.
@@ -58,7 +60,9 @@ Rounds = dict[str, list[Figures]]  # by subject
 async def measure(workload: Workload, name: str, subject: Subject) -> Figures:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(300)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
-        client = Client(http, subject, workload.model if name in (OURS, BASELINE) else pods.MODEL)
+        client = Client(
+            http, subject, workload.model if name in (OURS, BASELINE, RUNNING_USAGE) else pods.MODEL
+        )
         await client.send_all([client.body() for _ in range(200)], 4)
         await asyncio.sleep(0.2)
         return await workload.run(client)
@@ -81,10 +85,10 @@ def run(key: str, options: argparse.Namespace, external: External | None) -> Rou
     return rounds
 
 
-def ratios(rounds: Rounds, figure: str, base: str | None) -> list[float]:
-    """Our figure over that of `base` in each round, in ascending order. With no base, the figure itself."""
-    divisors = [each[figure] for each in rounds[base]] if base else [1] * len(rounds[OURS])
-    return sorted(ours[figure] / divisor for ours, divisor in zip(rounds[OURS], divisors, strict=True))
+def ratios(rounds: Rounds, figure: str, base: str | None, subject: str = OURS) -> list[float]:
+    """A subject's figure over that of `base` in each round, ascending. With no base, the figure itself."""
+    divisors = [each[figure] for each in rounds[base]] if base else [1] * len(rounds[subject])
+    return sorted(ours[figure] / divisor for ours, divisor in zip(rounds[subject], divisors, strict=True))
 
 
 def report(key: str, rounds: Rounds) -> None:
@@ -106,12 +110,16 @@ def report(key: str, rounds: Rounds) -> None:
 
     figure, base, limit = TARGETS[key]
     if OURS in rounds and (base is None or base in rounds):
-        results = ratios(rounds, figure, base)
-        result = statistics.median(results)
-        scale = f" × {base} (rounds: {results[0]:.2f} to {results[-1]:.2f})" if base else ""
-        print(
-            f"  {'met' if result <= limit else 'MISSED'}: {result:,.2f}{scale}; target {limit:,}", flush=True
-        )
+        report_target(ratios(rounds, figure, base), base, limit)
+    if OURS in rounds and RUNNING_USAGE in rounds:
+        results = ratios(rounds, figure, OURS, RUNNING_USAGE)
+        report_target(results, f"{OURS}, with running usage", MAX_RUNNING_USAGE_RATIO)
+
+
+def report_target(results: list[float], base: str | None, limit: float) -> None:
+    result = statistics.median(results)
+    scale = f" × {base} (rounds: {results[0]:.2f} to {results[-1]:.2f})" if base else ""
+    print(f"  {'met' if result <= limit else 'MISSED'}: {result:,.2f}{scale}; target {limit:,}", flush=True)
 
 
 def report_against_baseline(commit: str, results: dict[str, Rounds]) -> None:
@@ -129,7 +137,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     everyone = [ENVOY, FLOOR, SGLANG, OURS]
-    parser.add_argument("--subjects", nargs="+", choices=everyone)
+    parser.add_argument("--subjects", nargs="+", choices=[*everyone, RUNNING_USAGE])
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--baseline", metavar="COMMIT", help="also measure this commit, and compare each row")
     parser.add_argument(

@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvloop
 
@@ -17,15 +17,37 @@ from testkit.captures import CAPTURES, load_captures
 MODEL = "smollm2"
 
 _CAPTURED = {capture.case: capture for capture in load_captures() if capture.server == "vllm"}
-_OPENING, _TOKEN, *_, _FINISH, _USAGE, _DONE = (
-    event + b"\n\n" for event in _CAPTURED["chat-stream-usage"].body.encode().split(b"\n\n")[:-1]
-)
 _HEAD = b"HTTP/1.1 200 OK\r\nserver: simulated\r\ncontent-type: %s\r\n"
 _INFO = json.dumps({"model_path": MODEL, "served_model_name": MODEL, "is_generation": True}).encode()
 
 
+class Events(NamedTuple):
+    """A stream's opening, the event of each token, and what ends it."""
+
+    opening: bytes
+    token: bytes
+    ending: bytes
+
+    @classmethod
+    def captured(cls, case: str, with_usage: bool = True) -> "Events":
+        events = (event + b"\n\n" for event in _CAPTURED[case].body.encode().split(b"\n\n")[:-1])
+        opening, token, *_, finish, usage, done = events
+        return cls(opening, token, finish + usage * with_usage + done)
+
+
+_WITHOUT_USAGE = Events.captured("chat-stream-usage", with_usage=False)
+_WITH_USAGE = Events.captured("chat-stream-usage")
+_WITH_RUNNING_USAGE = Events.captured("chat-stream-continuous-usage")
+
+
 def addresses(count: int, port: int) -> list[str]:
     return [f"127.0.{1 + number // 250}.{1 + number % 250}:{port}" for number in range(count)]
+
+
+def _events_for(request: bytearray) -> Events:
+    if b'"continuous_usage_stats":true' in request:
+        return _WITH_RUNNING_USAGE
+    return _WITH_USAGE if b'"include_usage":true' in request else _WITHOUT_USAGE
 
 
 def _whole(body: bytes, content_type: bytes = b"application/json") -> bytes:
@@ -59,21 +81,22 @@ class Connection(asyncio.Protocol):
         if head.startswith(b"GET"):
             self._transport.write(_PAGES.get(bytes(head.split()[1])) or _whole(_INFO))
         elif len(request) < 8192 and (asked := re.search(rb"(\d+) chunks, (\d+) ms apart", request)):
+            events = _events_for(request)
             self._transport.write(
-                _HEAD % b"text/event-stream" + b"transfer-encoding: chunked\r\n\r\n" + _chunk(_OPENING)
+                _HEAD % b"text/event-stream" + b"transfer-encoding: chunked\r\n\r\n" + _chunk(events.opening)
             )
-            self._stream(int(asked[1]), int(asked[2]) / 1000, b'"include_usage":true' in request)
+            self._stream(int(asked[1]), int(asked[2]) / 1000, events)
         else:
             self._transport.write(_REPLY)
 
-    def _stream(self, left: int, gap: float, with_usage: bool) -> None:
+    def _stream(self, left: int, gap: float, events: Events) -> None:
         if self._transport.is_closing():
             return
         if left:
-            self._transport.write(_chunk(_TOKEN))
-            asyncio.get_running_loop().call_later(gap, self._stream, left - 1, gap, with_usage)
+            self._transport.write(_chunk(events.token))
+            asyncio.get_running_loop().call_later(gap, self._stream, left - 1, gap, events)
         else:
-            self._transport.write(_chunk(_FINISH + _USAGE * with_usage + _DONE) + _chunk(b""))
+            self._transport.write(_chunk(events.ending) + _chunk(b""))
 
 
 async def serve(count: int, port: int) -> None:

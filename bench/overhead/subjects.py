@@ -19,6 +19,7 @@ from testkit.waiting import wait_for
 
 ENVOY, FLOOR, OURS, SGLANG, EXTERNAL = "Envoy alone", "floor", "llm-extproc", "sglang-router", "external"
 BASELINE = "baseline"  # llm-extproc at an earlier commit
+RUNNING_USAGE = "running-usage"  # llm-extproc with `requests.continuousUsage`, as when enforcing
 ALIAS = "alias"
 
 
@@ -67,10 +68,11 @@ def _start_envoy(
 ) -> Subject:
     processor: Any = SimpleNamespace(grpc_address=free_address(), api_address=free_address(), config={})
     pid = None
-    if name in (OURS, BASELINE):
+    if name in (OURS, BASELINE, RUNNING_USAGE):
         alias = {"name": ALIAS, "targets": [{"model": MODEL}]}
         config = {"pools": [{"name": "default", "endpoints": pods}], "models": [alias]}
-        processor = Sidecar(config, command=command)
+        settings = {"requests": {"continuousUsage": True}} if name == RUNNING_USAGE else {}
+        processor = Sidecar(config | settings, command=command)
         pid = stack.enter_context(closing(processor)).process.pid
     elif name == FLOOR:
         pid = stack.enter_context(background("bench.overhead.floor", processor.grpc_address)).pid

@@ -38,7 +38,8 @@ class ResponseTracker:
         clock: Callable[[], float],
     ) -> None:
         """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
-        self.parser = api.dialect.parser(parsed.choices_per_prompt, parsed.prompts)
+        prompts = parsed.documents if api.operation == "rerank" else parsed.prompts
+        self.parser = api.dialect.parser(parsed.choices_per_prompt, prompts)
         self.has_ended = False
         self.first_chunk_at = 0.0
         self.last_chunk_at = 0.0

@@ -41,6 +41,7 @@ class ParsedRequest(Struct, kw_only=True):
     wants_running_timings: bool = False
     choices_per_prompt: int = 1
     prompts: int = 1
+    documents: int = 1  # to rerank
     max_tokens: int | None = None
     prompt: Sequence[memoryview] = ()
     size: PromptSize = PromptSize()
@@ -77,6 +78,7 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         wants_running_timings=small_value(found.get("timings_per_token")) is True,
         choices_per_prompt=_count(settings.get("n", 1)) or 1,
         prompts=count_texts(found.get("prompt")),
+        documents=count_texts(found.get("documents")),
         max_tokens=_output_limit(settings, dialect),
         prompt=prompt,
         size=measure_prompt(found, templated=dialect.has_chat_template),

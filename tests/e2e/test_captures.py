@@ -12,6 +12,7 @@ from testkit.product import Up, pool
 
 ALL = load_captures()
 FORWARDED = [capture for capture in ALL if capture.case != "error-invalid-json"]
+COUNT_ONLY_THE_FIRST_CHOICE = ("llama.cpp-chat-buffered-n2", "llama.cpp-completions-two-prompts")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def check(capture, reply, line, received):
     else:
         assert received.body == capture.request_body
     assert reply.status_code == capture.status
-    if capture.case == "chat-stream-client-hangup":
+    if capture.case.endswith("hangup"):
         assert reply.content.startswith(expected_bytes)
         error, done, _ = reply.content.removeprefix(expected_bytes).split(b"\n\n")
         assert (json.loads(error[6:])["error"]["code"], done) == ("stream_truncated", b"data: [DONE]")
@@ -54,7 +55,11 @@ def check(capture, reply, line, received):
         assert line["outcome"] == {2: "ok", 4: "client_error", 5: "server_error"}[capture.status // 100]
 
     expected = capture.expected
-    if expected["usage_reported"]:
+    if str(capture) in COUNT_ONLY_THE_FIRST_CHOICE:
+        assert line["usage"]["source"] == "estimated"
+        assert line["usage"]["input"] >= expected["input_tokens"]
+        assert line["usage"]["output"] >= capture.server_counters["llamacpp:tokens_predicted_total"]
+    elif expected["usage_reported"]:
         assert line["usage"] == {
             "input": expected["input_tokens"],
             "output": expected["output_tokens"] or 0,
@@ -69,7 +74,7 @@ def check(capture, reply, line, received):
         assert line["usage"]["output"] == capture.server_counters["llamacpp:tokens_predicted_total"]
     else:
         assert line["usage"]["source"] == "estimated"
-        assert line["usage"]["output"] > 0
+        assert line["usage"]["input" if "embeddings" in capture.case else "output"] > 0
 
 
 @pytest.mark.parametrize("capture", FORWARDED, ids=str)

@@ -15,7 +15,9 @@ from extproc.formats.reassembly import reassemble
 from testkit.captures import load_captures
 
 SDK_TYPES = {"chat": ChatCompletion, "completions": Completion, "messages": Message, "responses": Response}
-STREAMS = [each for each in load_captures() if each.is_stream and each.status == 200]
+STREAMS = [
+    each for each in load_captures() if each.is_stream and each.status == 200 and "native" not in each.case
+]
 
 
 def dialect_of(capture):

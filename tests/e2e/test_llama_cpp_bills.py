@@ -1,0 +1,111 @@
+"""With keys, prices and limits on, a tenant pays for what a real llama.cpp server did for it."""
+
+import pytest
+
+from testkit.billing import STORY, BillingGateway, call_every_api_with_the_sdks, is_close, messages
+from testkit.coding_agents import AGENTS
+from testkit.llama import MODEL, LlamaServer
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on legacy completions
+
+PROMPTS = ["a", "The keeper lit the lamp. " * 8]
+FOUR_TOKENS = {"max_tokens": 4, "ignore_eos": True}
+# A parser that accepts no output, which makes llama.cpp quote all of it in an error.
+FAILING_PARSER = '{"parsers":[{"type":"literal","literal":"zz"}],"rules":{},"root":0}'
+
+
+@pytest.fixture(scope="module")
+def llama(run_for_module):
+    return run_for_module(LlamaServer())
+
+
+@pytest.fixture(scope="module")
+def gateway(run_for_module, llama):
+    return run_for_module(BillingGateway(llama, MODEL))
+
+
+def tokens_in(llama, *texts):
+    return sum(len(llama.http.post("/tokenize", json={"content": text}).json()["tokens"]) for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/completions", {"prompt": PROMPTS}),
+        ("/completions", {"prompt": PROMPTS, "stream": True}),
+        ("/v1/completions", {"prompt": PROMPTS, "stream": True}),
+        ("/v1/completions", {"prompt": PROMPTS, "stream": True, "n": "2"}),
+        ("/v1/completions", {"prompt": [PROMPTS[1]], "stream": True, "n": 2}),
+        ("/v1/completions", {"prompt": [PROMPTS[1]], "chat_format": 2, "chat_parser": FAILING_PARSER}),
+    ],
+    ids=["native", "native stream", "stream", "n as text", "two choices", "failing parser"],
+)
+def test_every_prompt_and_choice_is_billed_exactly(gateway, llama, path, fields):
+    before = llama.tokens_predicted()
+    reply = gateway.post(path, FOUR_TOKENS | fields)
+    assert gateway.settled(reply)["outcome"] == "ok"
+    assert "stream_truncated" not in reply.text
+    output = llama.tokens_predicted() - before
+    assert gateway.usage_of(reply) == (tokens_in(llama, *fields["prompt"]), output, "reported")
+
+
+def test_an_unstreamed_reply_that_counts_only_its_first_prompt_is_a_close_estimate(gateway, llama):
+    prompts = ["a", PROMPTS[1] * 2]
+    prompt, output, source = gateway.usage_of(
+        gateway.post("/v1/completions", {"prompt": prompts, **FOUR_TOKENS})
+    )
+    assert (is_close(prompt, tokens_in(llama, *prompts)), output >= 8, source) == (True, True, "estimated")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
+def test_a_response_is_made_once_whatever_n_says(gateway, llama, stream):
+    before = llama.tokens_predicted()
+    reply = gateway.post("/v1/responses", {"input": STORY, "n": 2, "max_output_tokens": 4, "stream": stream})
+    assert gateway.usage_of(reply)[1:] == (4, "reported")
+    assert llama.tokens_predicted() - before == 4
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_fields": ["content"]}, {"n_cmpl": 2}, {"lora": [{"id": 0, "scale": 1}]}], ids=str
+)
+def test_a_field_that_would_bend_the_bill_is_refused_by_name(gateway, fields):
+    reply = gateway.post("/completions", {"prompt": STORY, **FOUR_TOKENS, **fields})
+    assert reply.status_code == 400
+    assert f"`{next(iter(fields))}`" in reply.json()["error"]["message"]
+
+
+def test_an_abandoned_stream_is_exact(gateway, llama):
+    prompt = "灯塔守护人每天晚上都点亮那盏灯。"
+    body = {"prompt": prompt, "max_tokens": 200, "ignore_eos": True, "temperature": 0}
+    reply, events = gateway.abandon("/v1/completions", body, events=6)
+    billed_prompt, billed_output, source = gateway.usage_of(reply)
+    assert (billed_prompt, source) == (tokens_in(llama, prompt), "reported")
+    assert 6 <= billed_output < 200
+    assert not any("timings" in event for event in events)
+
+
+def test_output_that_llama_cpp_turns_into_an_error_is_not_free(gateway):
+    half_a_character = [[250, 100]]
+    reply = gateway.post(
+        "/v1/chat/completions", {"messages": messages(), "logit_bias": half_a_character, **FOUR_TOKENS}
+    )
+    prompt, output, source = gateway.usage_of(reply)
+    assert (reply.status_code, prompt > 0, output > 0, source) == (500, True, True, "estimated")
+
+
+def test_embeddings_without_counts_are_a_close_estimate(run):
+    llama = run(LlamaServer("--embeddings", "--pooling", "mean"))
+    gateway = run(BillingGateway(llama, MODEL))
+    text = PROMPTS[1] * 2
+    prompt, output, source = gateway.usage_of(gateway.post("/v1/embeddings", {"content": text}))
+    assert (is_close(prompt, tokens_in(llama, text)), output, source) == (True, 0, "estimated")
+
+
+def test_the_official_sdks_are_refused_nothing(gateway):
+    call_every_api_with_the_sdks(gateway)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_coding_agent_is_refused_nothing(gateway, agent):
+    line = gateway.settled(gateway.post(**AGENTS[agent]))
+    assert (line["outcome"], line["usage"]["source"]) == ("ok", "reported")
