@@ -38,13 +38,16 @@ LIVE_PER_SECOND = 8
 SHAPES = {"1k in, 200 out": (1000, 200, 1500), "8k in, 50 out": (8000, 50, 200)}
 
 Body = dict[str, Any]
+# Digits are estimated at a token each, which is far from what a simulated pod counts.
+_DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghilmnoprs")
 
 
 def bodies(count: int, prompt_tokens: int, output_tokens: int, seed: str) -> Iterator[Body]:
     """No two share a prefix, so the work is the same in any order."""
     draw = random.Random(seed)
     for _ in range(count):
-        yield chat(draw.randbytes(prompt_tokens * BYTES_PER_TOKEN // 2).hex(), max_tokens=output_tokens)
+        text = draw.randbytes(prompt_tokens * BYTES_PER_TOKEN // 2).hex().translate(_DIGITS_AS_LETTERS)
+        yield chat(text, max_tokens=output_tokens)
 
 
 @contextmanager

@@ -112,6 +112,7 @@ class Rig:
         self._arrivals = []
         self._streams = []
         self._tasks = []
+        self.is_batch_cancelled = False  # by its tenant, as a line's task will find when it is cancelled
         self._steps = Counter()
         self._has_injected_fault = False
 
@@ -291,7 +292,7 @@ class Rig:
     async def _try_line(self, batch, line, avoid):
         attempt = await self._sender.place(batch, line, avoid)
         if isinstance(attempt, AdmittedLine):
-            attempt = await self._sender.send(line, attempt)
+            attempt = await self._sender.send(line, attempt, lambda: self.is_batch_cancelled)
         result = attempt.result
         return LineAttempt(
             verdict=result and result.verdict,

@@ -164,7 +164,7 @@ class Job:
         self._waiting.remove(task)
         self._sent.add(task)
         try:
-            return await self._sender.send(line, placed)
+            return await self._sender.send(line, placed, lambda: self.batch.status == "cancelling")
         finally:
             self._sent.remove(task)
             self._waiting.add(task)

@@ -31,8 +31,8 @@ def failed(line: Line, code: str, message: str, entry: LedgerEntry | None = None
     return LineResult(line.number, "failed", error_line(line.number, line.custom_id, code, message), entry)
 
 
-def cancelled(line: Line) -> LineResult:
-    result = failed(line, "batch_cancelled", "The batch was cancelled before this line finished.")
+def cancelled(line: Line, entry: LedgerEntry | None = None) -> LineResult:
+    result = failed(line, "batch_cancelled", "The batch was cancelled before this line finished.", entry)
     return result._replace(verdict="cancelled")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from extproc.batch.results import failed, replied
+from extproc.batch.results import cancelled, failed, replied
 from extproc.batch.throttle import BatchThrottle, RunningLine
 from extproc.config.schema import MIB
 from extproc.domain.batches import Batch, Line, LineResult
@@ -117,7 +117,10 @@ class Sender:
             exchange.abandon(_INTERRUPTED)
             raise
 
-    async def send(self, line: Line, admitted: AdmittedLine) -> Attempt:
+    async def send(
+        self, line: Line, admitted: AdmittedLine, is_batch_cancelled: Callable[[], bool]
+    ) -> Attempt:
+        """A line that its tenant cancels is billed as a hang-up. One that we interrupt is free."""
         exchange = admitted.exchange
         lease = exchange.placement.lease
         assert lease is not None
@@ -134,6 +137,10 @@ class Sender:
             async with limit:
                 with self._throttle.running(lease.endpoint, running):
                     return await self._post(line, admitted, address)
+        except asyncio.CancelledError:
+            if not is_batch_cancelled():
+                raise
+            return Attempt(cancelled(line, self._entry_builder.entry(exchange.settle())))
         except (aiohttp.ClientError, OSError) as error:
             if running.preempted:
                 return Attempt(None, retryable=True)

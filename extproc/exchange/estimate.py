@@ -3,6 +3,8 @@
 docs/metering.md gives the rules, and their reasons.
 """
 
+import math
+
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.exchange.billing import Billing
 from extproc.fleet.progress import Progress
@@ -61,29 +63,17 @@ class Estimate:
 
     def usage_without_output(self, progress: Progress, sent_at: float, now: float) -> Usage | None:
         """For a request that ended before its server sent any output. None if the server had hung."""
-        parsed = self._parsed
-        speed = self._speed()
-        generates_unseen = self._api.generates_text and not parsed.stream
-        slowest_prefill = self.prompt_tokens / speed / LEAST_PREFILL_SPEEDUP
-
-        stalled = progress.seconds_stalled(sent_at, now)
-        has_worked = progress.worked_at > sent_at
-        if stalled is not None:
-            has_hung = stalled > GRACE_SECONDS + slowest_prefill
-        elif generates_unseen and not parsed.max_tokens:
-            has_hung = False  # no wait is too long for it
-        else:
-            decoding = (parsed.max_tokens or 0) * parsed.choices / speed if generates_unseen else 0
-            silence = now - max(sent_at, progress.worked_at)
-            has_hung = silence > GRACE_SECONDS + OVERDUE_FACTOR * (slowest_prefill + decoding)
-        if has_hung and not has_worked:
+        has_hung = self._has_hung(progress, sent_at, now)
+        if has_hung and progress.worked_at <= sent_at:
             return None
+        if not self._generates_unseen:
+            return self.usage_by_time(0)
         worked_until = progress.worked_at if has_hung else now
-        if stalled is None and not parsed.max_tokens:
+        if progress.seconds_stalled(sent_at, now) is None and not self._parsed.max_tokens:
             # With no sign that the server still works, only a hold's worth is taken on trust.
-            trusted_seconds = self._billing.default_max_tokens / speed
-            worked_until = min(now, max(sent_at, progress.worked_at) + trusted_seconds)
-        return self.usage_by_time(worked_until - sent_at if generates_unseen else 0)
+            trusted_seconds = self._billing.default_max_tokens / self._speed()
+            worked_until = min(worked_until, max(sent_at, progress.worked_at) + trusted_seconds)
+        return self.usage_by_time(worked_until - sent_at)
 
     def usage_by_time(self, seconds: float) -> Usage:
         """The prompt, and what the model generates in so long, its prefill included."""
@@ -115,6 +105,23 @@ class Estimate:
             self._billing.rates.learn(
                 self._tenant, self._model, self._parsed.size, self.prompt_tokens, usage.input
             )
+
+    @property
+    def _generates_unseen(self) -> bool:
+        return self._api.generates_text and not self._parsed.stream
+
+    def _has_hung(self, progress: Progress, sent_at: float, now: float) -> bool:
+        speed = self._speed()
+        slowest_prefill = self.prompt_tokens / speed / LEAST_PREFILL_SPEEDUP
+        if (stalled := progress.seconds_stalled(sent_at, now)) is not None:
+            return stalled > GRACE_SECONDS + slowest_prefill
+        # llama.cpp answers no probe during a prefill.
+        overdue = GRACE_SECONDS + OVERDUE_FACTOR * slowest_prefill
+        if progress.seconds_unresponsive(sent_at, now) > overdue:
+            return True
+        if self._generates_unseen:  # without a limit of its own, no wait is too long for it
+            overdue += OVERDUE_FACTOR * (self._parsed.max_tokens or math.inf) * self._parsed.choices / speed
+        return now - max(sent_at, progress.worked_at) > overdue
 
     def _speed(self) -> float:
         return self._billing.speeds.tokens_per_second(self._tenant, self._model)

@@ -42,3 +42,13 @@ class Progress:
         if self._read_at <= owed_since or now - self._read_at > _MAX_READING_AGE_SECONDS:
             return None
         return self._read_at - max(owed_since, self.worked_at, self._first_read_at)
+
+    def seconds_unresponsive(self, sent_at: float, now: float) -> float:
+        """How long it has owed a reply while its count of steps, readable until then, could not be read."""
+        since = max(min(self._owed_since, sent_at), self.worked_at)
+        if (
+            self._read_at < since - _MAX_READING_AGE_SECONDS
+            or now - self._read_at <= _MAX_READING_AGE_SECONDS
+        ):
+            return 0
+        return now - since

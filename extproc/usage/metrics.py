@@ -15,6 +15,9 @@ _TOKEN_BUCKETS = [4**power for power in range(14)]
 _DURATION_BUCKETS = [0.01 * 2**power for power in range(17)]
 _FIRST_TOKEN_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _PER_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+_RATIO_BUCKETS = (0.25, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
+# A few tokens are a large share of a shorter prompt, and matter to nobody.
+_MIN_TOKENS_FOR_RATIO = 100
 
 
 class UsageMetrics:
@@ -38,6 +41,15 @@ class UsageMetrics:
             "source",
         )
         self._cost = counter("extproc_cost_total", "Priced usage, in units of the configured currency.")
+        self._estimate_ratio = cache(
+            Histogram(
+                "extproc_input_estimate_ratio",
+                "A prompt's estimated tokens divided by those that its server reported.",
+                ("model",),
+                registry=registry,
+                buckets=_RATIO_BUCKETS,
+            ).labels
+        )
         self._token_usage = histogram(
             "gen_ai_client_token_usage", "Tokens in one request.", _TOKEN_BUCKETS, "gen_ai_token_type"
         )
@@ -82,6 +94,8 @@ class UsageMetrics:
                 self._tokens(model, tenant, kind, usage.source).inc(count)
         if outcome.cost:
             self._cost(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
+        if usage.source == "reported" and usage.input >= _MIN_TOKENS_FOR_RATIO and outcome.input_estimate:
+            self._estimate_ratio(model).observe(outcome.input_estimate / usage.input)
         self._token_usage(*gen_ai, "input").observe(usage.input)
         if DIALECTS[request.dialect].generates_text:
             self._token_usage(*gen_ai, "output").observe(usage.output)

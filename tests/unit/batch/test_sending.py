@@ -14,6 +14,7 @@ from testkit.chat import (
     JSON,
     OK,
     ONE_AT_A_TIME,
+    PROMPT_ESTIMATE,
     REPORTED,
     chat,
     completion,
@@ -219,6 +220,19 @@ async def test_a_line_that_is_stopped_in_flight_is_not_billed():
         outcome = rig.only_outcome()
         assert (ending_of(outcome), outcome.usage) == (("rejected", 409, "batch_line_interrupted"), None)
         assert (line.cancelled(), rig.charged) == (True, {})
+
+
+async def test_a_line_that_its_tenant_cancels_is_billed_for_the_time_that_it_ran():
+    async with serving(stalled=True) as server, running(ENFORCING, llama_on(server)) as rig:
+        line = rig.run_line(chat(max_tokens=50), tenant="acme")
+        await server.arrivals.acquire()
+        await rig.advance(3)
+        rig.is_batch_cancelled = True
+        line.cancel()
+        attempt = await line
+        assert (attempt.verdict, attempt.output["error"]["code"]) == ("cancelled", "batch_cancelled")
+        assert (attempt.counts.input_tokens, attempt.counts.output_tokens) == (PROMPT_ESTIMATE, 50)
+        assert rig.charged["tokens"] == PROMPT_ESTIMATE + 50
 
 
 async def test_a_line_that_is_stopped_while_its_limits_are_checked_holds_nothing():

@@ -117,6 +117,16 @@ async def test_a_pod_known_to_hang_costs_nothing_however_soon_the_next_client_le
         assert await leave(rig, await send(rig, chat())) is None
 
 
+@pytest.mark.parametrize(("seconds_unread_before", "is_billed"), [(0, False), (60, True)])
+async def test_a_pod_whose_probes_stop_as_it_falls_silent_has_hung(seconds_unread_before, is_billed):
+    async with running(ENFORCING) as rig:
+        await work(rig, 1, 0)
+        await rig.advance(seconds_unread_before)
+        envoy = await send(rig, chat())
+        await rig.advance(7)
+        assert bool(await leave(rig, envoy)) == is_billed
+
+
 async def test_a_pod_that_hangs_halfway_is_paid_until_then():
     async with running(ENFORCING) as rig:
         await teach_speed(rig)

@@ -1,55 +1,20 @@
 """Against SmolLM2's real tokenizer. `make bench-estimates` does the same on more, and more varied, texts."""
 
-import base64
-import csv
-import inspect
-import io
-import json
 import random
-from functools import cache
 from itertools import cycle, islice
-from pydoc_data.topics import topics
 
 import pytest
-from babel import Locale
 
 from extproc.formats.prompt_size import PromptSize
 from extproc.usage import token_rates
 from extproc.usage.token_rates import TokenRates
+from testkit.texts import KINDS, excerpt
 from testkit.token_counts import counted_chat
-
-KINDS = ("English", "de", "ru", "zh", "am", "code", "CSV", "JSON", "base64")
-
-
-@cache
-def text_of(kind):
-    """Python's manual and source, and the names of things in Unicode's CLDR."""
-    if kind == "English":
-        return " ".join(" ".join(topics.values()).split())
-    if kind == "code":
-        return inspect.getsource(inspect)
-    if kind == "base64":
-        return base64.b64encode(random.Random(0).randbytes(20_000)).decode()
-    if kind in ("CSV", "JSON"):
-        draw = random.Random(0)
-        names = sorted(Locale("en").territories.items()) * 3
-        rows = [{"code": code, "name": name, "share": round(draw.random(), 3)} for code, name in names]
-        table = io.StringIO()
-        csv.DictWriter(table, rows[0]).writerows(rows)
-        return table.getvalue() if kind == "CSV" else json.dumps(rows, indent=1)
-    locale = Locale(kind)
-    names = sorted({*locale.currencies.values(), *locale.territories.values(), *locale.languages.values()})
-    return " ".join(random.Random(0).sample(names, len(names)))
 
 
 def chat(kind, half, draw):
-    """The first half of each text teaches, and the second is scored."""
-    text = text_of(kind)
-    middle = len(text) // 2
-    text = text[middle:] if half else text[:middle]
-    length = min(len(text) - 1, draw.choice((30, 200, 1000, 4000)))
-    start = draw.randrange(len(text) - length)
-    return counted_chat(text[start : start + length], draw.random() < 0.5, draw)
+    text = excerpt(kind, half, draw.choice((30, 200, 1000, 4000)), draw)
+    return counted_chat(text, draw.random() < 0.5, draw)
 
 
 def teach(rates, tenant, chats):
