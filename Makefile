@@ -2,7 +2,7 @@ BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch bench-estimates soak fuzz
+.PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch bench-estimates bench-tenants soak fuzz
 
 setup: .venv/installed
 
@@ -59,6 +59,9 @@ bench-routing: bench-setup
 
 bench-batch: setup
 	$(BIN)/python -m bench.batch $(ARGS)
+
+bench-tenants: setup
+	$(BIN)/python -m bench.tenants $(ARGS)
 
 bench-estimates: setup
 	$(BIN)/python -m bench.estimates $(ARGS)

@@ -75,7 +75,7 @@ async def main() -> None:
         "usage metrics": await microseconds(UsageMetrics(CollectorRegistry(), labels).record),
         "recorder": await microseconds(record),
         "console's live usage": await microseconds(
-            RecentUsage(LedgerEntryBuilder(config, catalog, labels), labels).record
+            RecentUsage(LedgerEntryBuilder(tenants, catalog, labels), labels).record
         ),
         "two limits, one replica": await microseconds(limit),
     }

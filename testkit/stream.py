@@ -122,7 +122,7 @@ class Rig:
         limiter = Limiter(self._config, self._counters, lambda *breach: None, replicas)
         faults = Faults()
         bus = OutcomeBus(faults)
-        builder = LedgerEntryBuilder(self._config, catalog, Labels(self._config, catalog, tenants))
+        builder = LedgerEntryBuilder(tenants, catalog, Labels(self._config, catalog, tenants))
         self._budget = BodyBudget(self._config)
         waker = PoolWaker(self._config, self._fleet, router)
         self._pipeline = RequestPipeline(

@@ -60,8 +60,8 @@ def add_batches(
     lifecycle.spawn(run_when_ready)
     lifecycle.spawn(partial(keep_tidy, files.sweep, SWEEP_SECONDS))
 
-    files_api = FilesApi(config, files)
-    batches_api = BatchesApi(config, files, store, runner.wake)
+    files_api = FilesApi(config, context.tenants, files)
+    batches_api = BatchesApi(config, context.tenants, files, store, runner.wake)
     for prefix in ("/v1", ""):
         context.api.add_routes(while_available(files_api.routes(prefix) + batches_api.routes(prefix)))
     context.admin.add_routes(while_available([web.get("/batches", batches_api.of_all_tenants)]))

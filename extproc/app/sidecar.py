@@ -27,6 +27,7 @@ from extproc.app.process import StopSignals
 from extproc.app.routing import build_routing
 from extproc.app.self_metrics import add_self_metrics
 from extproc.app.storage import build_database, build_ledger
+from extproc.app.tenants import add_tenant_routes, build_tenant_sources
 from extproc.config import LiveConfig
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.body_budget import BodyBudget
@@ -53,13 +54,19 @@ class Sidecar:
     def __init__(self, config: LiveConfig, logs: LogWriter, stack: AsyncExitStack) -> None:
         self.grpc_address = self.api_address = self.admin_address = ""
         self._why_not_yet = "starting"
-        self.context = context = self._build_context(config, stack)
+        faults = Faults()
+        lifecycle = Lifecycle(stack, faults)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        metrics = prometheus_client.CollectorRegistry()
 
         # Parts stop in the reverse of this order, so each comes after those that it uses.
-        database = build_database(context)
-        entry_builder = LedgerEntryBuilder(config, context.catalog, context.labels)
+        database = build_database(config.current, lifecycle, metrics)
+        tenants = build_tenant_sources(config, lifecycle, metrics, database)
+        self.context = context = self._build_context(config, lifecycle, faults, metrics, tenants.directory)
+        entry_builder = LedgerEntryBuilder(context.tenants, context.catalog, context.labels)
         ledger = build_ledger(context, database, entry_builder)
         limiter = build_limiter(context, ledger)
+        add_tenant_routes(context, tenants, limiter, ledger)
         add_discovery(context)
         router, admission = build_routing(context)
         add_outcome_readers(context)
@@ -106,14 +113,16 @@ class Sidecar:
         while self._processor.open_streams and time.monotonic() < give_up_at:
             await asyncio.sleep(POLL_SECONDS)
 
-    def _build_context(self, config: LiveConfig, stack: AsyncExitStack) -> AppContext:
-        faults = Faults()
-        lifecycle = Lifecycle(stack, faults)
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        metrics = prometheus_client.CollectorRegistry()
+    def _build_context(
+        self,
+        config: LiveConfig,
+        lifecycle: Lifecycle,
+        faults: Faults,
+        metrics: prometheus_client.CollectorRegistry,
+        tenants: TenantDirectory,
+    ) -> AppContext:
         fleet = Fleet()
         catalog = Catalog(config, fleet)
-        tenants = TenantDirectory(config)
         http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),

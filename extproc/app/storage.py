@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 
 import structlog
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from extproc.app.context import AppContext
+from extproc.app.lifecycle import Lifecycle
+from extproc.config import Config
 from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger
 from extproc.domain.storage import StoreUnavailable
 from extproc.domain.values import Refusal
@@ -30,9 +33,9 @@ ROLL_UP_AFTER_SECONDS = 10 * MINUTE
 log = structlog.get_logger()
 
 
-def build_database(context: AppContext) -> "Database | None":
-    config = context.config.current
-    if not (config.database or config.data_dir) or not (config.ledger.enabled or config.batches.enabled):
+def build_database(config: Config, lifecycle: Lifecycle, metrics: CollectorRegistry) -> "Database | None":
+    is_wanted = config.ledger.enabled or config.batches.enabled or config.auth in ("keys", "header")
+    if not (is_wanted and (config.database or config.data_dir)):
         return None
     from extproc.store.database import Database  # SQLAlchemy is slow to import
     from extproc.store.drivers import driver_for
@@ -42,13 +45,13 @@ def build_database(context: AppContext) -> "Database | None":
     async def close() -> None:
         database.close()
 
-    context.lifecycle.at_start(database.check)
-    context.lifecycle.at_stop(close)
-    context.lifecycle.spawn(database.keep_checking)
+    lifecycle.at_start(database.check)
+    lifecycle.at_stop(close)
+    lifecycle.spawn(database.keep_checking)
     help = "1 while the database answers."
-    export_value(context.metrics, "extproc_database_up", help, lambda: database.is_up)
+    export_value(metrics, "extproc_database_up", help, lambda: database.is_up)
     help = "Transactions that failed or timed out."
-    export_value(context.metrics, "extproc_database_errors_total", help, lambda: database.errors)
+    export_value(metrics, "extproc_database_errors_total", help, lambda: database.errors)
     return database
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from extproc.cli import batch, doctor, keys, requests, serve, store, usage
+from extproc.cli import batch, doctor, keys, requests, serve, store, tenants, usage
 
 app = typer.Typer(
     help="Makes a stock Envoy an LLM gateway: routing, metering, limits and batches.",
@@ -15,12 +15,13 @@ for command in (
     serve.up,
     serve.demo,
     serve.check,
-    keys.key,
     usage.usage,
     requests.requests,
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(tenants.app, name="tenant")
+app.add_typer(keys.app, name="key")
 app.add_typer(batch.app, name="batch")
 app.add_typer(store.app, name="store")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from extproc.cli.common import fail, option, plain_errors
+from extproc.cli.common import DEFAULT_GATEWAY_URL, ApiKey, GatewayUrl, fail, plain_errors
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -32,8 +32,8 @@ def run(
     file: Annotated[
         Path, typer.Argument(help="Requests, in OpenAI's batch format.", dir_okay=False, exists=True)
     ],
-    url: Annotated[str, option("url", "The gateway.", "URL")] = "http://127.0.0.1:8080/v1",
-    api_key: Annotated[str | None, option("api-key", "A tenant's key.", "KEY")] = None,
+    url: GatewayUrl = DEFAULT_GATEWAY_URL,
+    api_key: ApiKey = None,
     output: Annotated[Path | None, typer.Option(help="For the results (FILE.output.jsonl).")] = None,
     errors: Annotated[Path | None, typer.Option(help="For failed lines (FILE.errors.jsonl).")] = None,
     resume: Annotated[

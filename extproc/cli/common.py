@@ -18,6 +18,9 @@ def option(name: str, help: str, metavar: str | None = None) -> Any:
 AdminToken = Annotated[str | None, option("admin-token", "Opens the admin routes.", "TOKEN")]
 AdminUrl = Annotated[str, option("admin-url", "A running sidecar's admin listener.", "URL")]
 DEFAULT_ADMIN_URL = "http://127.0.0.1:9090"
+ApiKey = Annotated[str | None, option("api-key", "A tenant's key.", "KEY")]
+GatewayUrl = Annotated[str, option("url", "The gateway.", "URL")]
+DEFAULT_GATEWAY_URL = "http://127.0.0.1:8080/v1"
 
 
 def fail(message: str) -> NoReturn:

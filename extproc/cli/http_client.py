@@ -31,6 +31,11 @@ async def call(
         raise Unavailable(f"no usable answer from {url}: {error}") from None
 
 
+async def call_for_json(method: str, url: str, token: str | None, **options: Any) -> dict[str, Any]:
+    async with call(method, url, token, **options) as reply:
+        return dict(await reply.json())
+
+
 async def _message(reply: aiohttp.ClientResponse) -> str:
     try:
         return str((await reply.json(content_type=None))["error"]["message"])

@@ -22,11 +22,13 @@ Listen = Annotated[str | None, option("listen", "Where Envoy takes requests (127
 GrpcListen = Annotated[
     str | None, option("grpc-listen", "ext_proc and gRPC health (127.0.0.1:9002).", ADDRESS)
 ]
-ApiListen = Annotated[str | None, option("api-listen", "The Files and Batch API (127.0.0.1:8081).", ADDRESS)]
+ApiListen = Annotated[
+    str | None, option("api-listen", "Files, batches and /v1/me (127.0.0.1:8081).", ADDRESS)
+]
 AdminListen = Annotated[
     str | None, option("admin-listen", "Metrics and the console (127.0.0.1:9090).", ADDRESS)
 ]
-DataDir = Annotated[str | None, option("data-dir", "Keeps the ledger and batches in SQLite.", "DIR")]
+DataDir = Annotated[str | None, option("data-dir", "Keeps the ledger, batches and tenants in SQLite.", "DIR")]
 Database = Annotated[str | None, option("database", "Keeps them in PostgreSQL instead.", "URL")]
 Valkey = Annotated[str | None, option("valkey", "Shares live state between replicas.", "URL")]
 UpstreamKey = Annotated[str | None, option("upstream-api-key", "The key that the model servers want.", "KEY")]
@@ -87,7 +89,9 @@ def up(
     async def announce(gateway: str, admin: str) -> bool:
         typer.echo(f"Gateway: http://{gateway}/v1\nConsole: http://{admin}/", err=True)
         if live.current.data_dir == scratch:
-            typer.echo("Usage and batches last only until exit. Give --data-dir to keep them.", err=True)
+            typer.echo(
+                "Usage, batches and new keys last only until exit. Give --data-dir to keep them.", err=True
+            )
         return False
 
     with plain_errors(), tempfile.TemporaryDirectory(prefix="extproc-data-") as scratch:
@@ -123,6 +127,7 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
         typer.echo(f"{title}: {', '.join(entry.name for entry in entries) or 'none'}")
     if config.providers:
         typer.echo(f"providers: {', '.join(config.providers_by_name)}")
+    typer.echo(f"auth: {config.auth_mode}")
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
     _warn_of_unreachable_tenants(config)
     _warn_of_billing_gaps(config)

@@ -1,46 +1,59 @@
 """`extproc usage`."""
 
 import asyncio
-import re
 import sys
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from extproc.cli.common import DEFAULT_ADMIN_URL, AdminToken, AdminUrl, fail, option, plain_errors
+from extproc.cli.common import (
+    DEFAULT_ADMIN_URL,
+    DEFAULT_GATEWAY_URL,
+    AdminToken,
+    AdminUrl,
+    ApiKey,
+    GatewayUrl,
+    fail,
+    option,
+    plain_errors,
+)
+from extproc.cli.limit_text import print_use_of_limits
+from extproc.cli.tables import printable
 from extproc.cli.usage_formats import Report, print_csv, print_json, print_table
 from extproc.config import LiveConfig, parse_config
 from extproc.config.loading import read_file
-from extproc.domain.ledger import DAY, HOUR, MINUTE, Period, UsageQuery
+from extproc.domain.ledger import MINUTE, Period, UsageQuery
+from extproc.domain.times import span_seconds, unix_time
 from extproc.domain.values import Refusal
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.stored import StoredTenants
 from extproc.usage.report import GROUPS_HELP, Reports, are_groups, period_of
 
-_UNITS = {"m": MINUTE, "h": HOUR, "d": DAY}
 _TIME_HELP = "A UTC date or time (2026-03-01), or an age (90m, 12h, 7d)."
 _CONFIG_HELP = "When reading a store: the config file, for the currency and its tenants' labels."
 _PRINTERS = {"table": print_table, "json": print_json, "csv": print_csv}
 
 
 def usage(
+    context: typer.Context,
     since: Annotated[str, typer.Option(help=_TIME_HELP, metavar="TIME")] = "30d",
     until: Annotated[str | None, typer.Option(help="The end, itself left out.", metavar="TIME")] = None,
     by: Annotated[str, typer.Option(help=f"Group by any of: {GROUPS_HELP}.")] = "tenant,model",
     bucket: Annotated[Period | None, typer.Option(help="Split by time.")] = None,
-    tenant: Annotated[list[str] | None, typer.Option(help="Only this tenant. Repeatable.")] = None,
+    tenant: Annotated[list[str] | None, typer.Option(help="Only this tenant, by id. Repeatable.")] = None,
     model: Annotated[list[str] | None, typer.Option(help="Only this served model. Repeatable.")] = None,
     format: Annotated[Literal["table", "json", "csv"], typer.Option(help="How to print it.")] = "table",
+    url: GatewayUrl = DEFAULT_GATEWAY_URL,
+    api_key: ApiKey = None,
     admin_url: AdminUrl = DEFAULT_ADMIN_URL,
     admin_token: AdminToken = None,
     data_dir: Annotated[str | None, option("data-dir", "Read this store, not a sidecar.", "DIR")] = None,
     database: Annotated[str | None, option("database", "Read this database, not a sidecar.", "URL")] = None,
     config: Annotated[Path | None, option("config", _CONFIG_HELP, "FILE")] = None,
 ) -> None:
-    """Show usage and cost from the ledger."""
+    """Show usage and cost from the ledger. With a tenant's key, show its own, and its limits."""
     groups = tuple(dict.fromkeys(by.replace(",", " ").split()))
     if not are_groups(groups):
         fail(f"--by takes a comma-separated list of: {GROUPS_HELP}")
@@ -53,12 +66,33 @@ def usage(
     )
     if query.end <= query.start:
         fail("--since must be before --until, and in the past")
+    # A key that is only in the environment must not narrow an operator's report.
+    is_operator = database or data_dir or admin_token or _source_of(context, "admin_url") != "DEFAULT"
     with plain_errors():
+        if api_key and (_source_of(context, "api_key") == "COMMANDLINE" or not is_operator):
+            _show_own_usage(query, format, url, api_key)
+            return
         if database or data_dir:
             report = asyncio.run(_from_store(query, database, data_dir, config))
         else:
             report = asyncio.run(_from_sidecar(query, f"{admin_url.rstrip('/')}/usage", admin_token))
     _PRINTERS[format](report)
+
+
+def _source_of(context: typer.Context, parameter: str) -> str:
+    source = context.get_parameter_source(parameter)
+    return source.name if source else ""
+
+
+def _show_own_usage(query: UsageQuery, format: str, gateway_url: str, key: str) -> None:
+    from extproc.cli.http_client import call_for_json
+
+    me_url = gateway_url.rstrip("/").removesuffix("/v1") + "/v1/me"
+    me = asyncio.run(call_for_json("GET", me_url, key))
+    typer.echo(f"Only the tenant {printable(me['tenant_name'])}, whose key this is.", err=True)
+    _PRINTERS[format](asyncio.run(_from_sidecar(query, f"{me_url}/usage", key)))
+    if format == "table":
+        print_use_of_limits(me["limits"])
 
 
 async def _from_store(
@@ -97,10 +131,8 @@ async def _from_sidecar(query: UsageQuery, url: str, token: str | None) -> Repor
 
 
 def _unix_time(flag: str, text: str) -> int:
-    if age := re.fullmatch(r"(\d{1,9})([mhd])", text):
-        return max(0, int(time.time()) - int(age[1]) * _UNITS[age[2]])
+    age = span_seconds(text)
     try:
-        moment = datetime.fromisoformat(text)
+        return max(0, unix_time(text) if age is None else int(time.time()) - age)
     except ValueError:
         fail(f"cannot read `{text}` for {flag}. {_TIME_HELP}")
-    return max(0, int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()))

@@ -4,12 +4,12 @@ import csv
 import json
 import re
 import sys
-import time
 from decimal import Decimal
 from typing import NamedTuple
 
 import typer
 
+from extproc.cli.tables import iso_time, print_rich, printable
 from extproc.domain.ledger import UsageQuery
 from extproc.usage.report import COLUMNS, LABEL_PREFIX, Row
 
@@ -44,10 +44,9 @@ def print_csv(report: Report) -> None:
 
 def print_table(report: Report) -> None:
     from rich import box
-    from rich.console import Console
     from rich.table import Table
 
-    period = f"since {_iso(report.query.start)} until {_iso(report.query.end)}"
+    period = f"since {iso_time(report.query.start)} until {iso_time(report.query.end)}"
     rows = _flattened(report)
     if not rows:
         typer.echo(f"No usage {period}.")
@@ -67,8 +66,7 @@ def print_table(report: Report) -> None:
         numbers = [f"{row[column]:,}" for column in _TABLE_HEADINGS]
         cost = f"{Decimal(row['cost']):,.6f}"
         table.add_row(*_printable(row, groups), *numbers, cost, *_printable(row, added))
-    # Wide enough that no number is ever cut short.
-    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+    print_rich(table)
 
 
 def _group_columns(query: UsageQuery) -> list[str]:
@@ -87,15 +85,11 @@ def _flattened(report: Report) -> list[Row]:
     """The rows with times as text, and a column for each label."""
     return [
         row
-        | {name: _iso(row[name]) for name in _TIMES}
+        | {name: iso_time(row[name]) for name in _TIMES}
         | {LABEL_PREFIX + name: value for name, value in row.get("labels", {}).items()}
         | {"currency": report.currency or ""}
         for row in report.rows
     ]
-
-
-def _iso(unix_time: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(unix_time))
 
 
 def _cells(row: Row, columns: list[str]) -> list[str]:
@@ -104,5 +98,4 @@ def _cells(row: Row, columns: list[str]) -> list[str]:
 
 
 def _printable(row: Row, columns: list[str]) -> list[str]:
-    texts = (str(row.get(column, "")) for column in columns)
-    return [text if text.isprintable() else ascii(text) for text in texts]
+    return [printable(str(row.get(column, ""))) for column in columns]

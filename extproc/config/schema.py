@@ -272,7 +272,12 @@ class Tenant(NamedTenant, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_unique("key hash", (key.digest for key in self.full_keys))
+        limits_by_id: dict[str, set[Limit]] = {}
+        for key in self.full_keys:
+            if limits_by_id.setdefault(key.id, set(key.limits)) != set(key.limits):
+                raise ValueError(
+                    f"the keys named `{key.id}` share their counts, so they need the same `limits`"
+                )
 
     @cached_property
     def full_keys(self) -> tuple[Key, ...]:
@@ -459,15 +464,6 @@ class Config(Section, frozen=True):
         return (pool.api_key if pool else None) or self.upstream_api_key
 
     @cached_property
-    def keys(self) -> dict[str, tuple[Tenant, str]]:
-        """The tenant and the key's name for each key digest."""
-        return {key.digest: (tenant, key.id) for tenant in self.tenants for key in tenant.full_keys}
-
-    @cached_property
-    def tenants_by_name(self) -> dict[str, Tenant]:
-        return {tenant.name: tenant for tenant in self.tenants}
-
-    @cached_property
     def aliases(self) -> dict[str, Alias]:
         return {alias.name: alias for alias in self.models}
 
@@ -507,6 +503,3 @@ class Config(Section, frozen=True):
             return []
         keyless = (tenant.name for tenant in self.tenants if not tenant.keys)
         return [name for name in keyless if self.auth_mode == "keys" or name != DEFAULT_NAME]
-
-    def rules_for(self, tenant: str) -> TenantRules:
-        return self.tenants_by_name.get(tenant, self.tenant_defaults)

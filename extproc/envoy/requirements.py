@@ -58,7 +58,7 @@ class EnvoyRequirements:
     response_attributes: tuple[str, ...] = ("upstream.address", "upstream.request_attempt_count")
     writable_namespaces: tuple[str, ...] = (USAGE_NAMESPACE, LB_NAMESPACE)
     # Routed to the sidecar's API port, round the request buffer and ext_proc.
-    api_prefixes: tuple[str, ...] = API_PREFIXES
+    api_prefixes: tuple[str, ...] = (*API_PREFIXES, "/v1/me")
 
     @classmethod
     def from_config(cls, config: Config) -> "EnvoyRequirements":

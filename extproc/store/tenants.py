@@ -52,10 +52,12 @@ class SqlTenants(Tables):
             return False
         if rest:
             db.execute(insert(audit_log), rest)
+        for shape, table in _TABLES.items():
+            if changed := [_row_of(each, after + len(events)) for each in records if isinstance(each, shape)]:
+                upsert = insert_or(db, table)
+                replacing = {name: upsert.excluded[name] for name in changed[0] if name != "id"}
+                db.execute(upsert.on_conflict_do_update(index_elements=["id"], set_=replacing), changed)
         for record in records:
-            row = _row_of(record, after + len(events))
-            upsert = insert_or(db, _TABLES[type(record)]).values(row)
-            db.execute(upsert.on_conflict_do_update(index_elements=["id"], set_=row))
             if isinstance(record, KeyRecord) and record.revoked_at is not None:
                 cancel_batches(db, record.tenant, record.id)
             elif isinstance(record, TenantRecord) and record.archived_at is not None:

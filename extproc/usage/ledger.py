@@ -8,11 +8,11 @@ from itertools import islice
 
 import structlog
 
-from extproc.config import LiveConfig
 from extproc.domain.ledger import DAY, MINUTE, Counts, LedgerEntry, UsageKey, WritableLedger
 from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Outcome, Usage
 from extproc.fleet.catalog import Catalog
+from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import OTHER, Labels
 
 FLUSH_SECONDS = 0.25
@@ -33,8 +33,8 @@ class LedgerEntryBuilder:
     Unlike a metric's label, the name of a model that a pod lists is never folded into `other`.
     """
 
-    def __init__(self, config: LiveConfig, catalog: Catalog, labels: Labels) -> None:
-        self._config = config
+    def __init__(self, directory: TenantDirectory, catalog: Catalog, labels: Labels) -> None:
+        self._directory = directory
         self._catalog = catalog
         self._labels = labels
         self._day = 0
@@ -74,7 +74,7 @@ class LedgerEntryBuilder:
         return name if self._catalog.knows(name) else self._labels.model(name, was_served)
 
     def _tenant(self, name: str) -> str:
-        if name in self._config.current.tenants_by_name:
+        if self._directory.tenant(name):
             return name
         if (today := int(time.time()) // DAY) != self._day:
             self._day = today

@@ -21,6 +21,7 @@ from extproc.domain.batches import (
     new_id,
 )
 from extproc.domain.values import Refusal
+from extproc.tenants.directory import TenantDirectory
 from extproc.web import query
 from extproc.web.callers import caller_of
 from extproc.web.files import find_file
@@ -51,10 +52,16 @@ class BatchesApi:
     """The routes under `/batches`. A tenant sees only its own."""
 
     def __init__(
-        self, config: LiveConfig, files: FileStore, store: BatchStore, wake: Callable[[], None]
+        self,
+        config: LiveConfig,
+        directory: TenantDirectory,
+        files: FileStore,
+        store: BatchStore,
+        wake: Callable[[], None],
     ) -> None:
         """`wake` tells this replica's runner that there is something to do."""
         self._config = config
+        self._directory = directory
         self._files = files
         self._store = store
         self._wake = wake
@@ -69,7 +76,7 @@ class BatchesApi:
         ]
 
     async def create(self, request: web.Request) -> web.Response:
-        caller = caller_of(request, self._config)
+        caller = caller_of(request, self._directory)
         wanted = _read_creation(await request.read())
         file = await find_file(self._files, caller.tenant, wanted.input_file_id)
         if file.purpose != "batch":
@@ -93,7 +100,7 @@ class BatchesApi:
         return self._changed(batch)
 
     async def index(self, request: web.Request) -> web.Response:
-        return await self._list(request, caller_of(request, self._config).tenant, _described)
+        return await self._list(request, caller_of(request, self._directory).tenant, _described)
 
     async def of_all_tenants(self, request: web.Request) -> web.Response:
         """Lists every tenant's batches, for the admin listener."""
@@ -120,7 +127,9 @@ class BatchesApi:
         return await list_reply(found, limit, describe)
 
     async def _named_in(self, request: web.Request) -> Batch:
-        if batch := await self._store.find(caller_of(request, self._config).tenant, request.match_info["id"]):
+        if batch := await self._store.find(
+            caller_of(request, self._directory).tenant, request.match_info["id"]
+        ):
             return batch
         raise Refusal(404, "batch_not_found", "That batch does not exist.")
 

@@ -14,6 +14,7 @@ from extproc.config.schema import MIB
 from extproc.domain.batches import FILE_LIFETIME_SECONDS, File, FileStore, Page, new_id
 from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Refusal
+from extproc.tenants.directory import TenantDirectory
 from extproc.web import query
 from extproc.web.callers import caller_of
 from extproc.web.replies import Json, list_reply
@@ -31,8 +32,9 @@ CHUNK_SECONDS = 120
 class FilesApi:
     """The routes under `/files`. A tenant sees only its own."""
 
-    def __init__(self, config: LiveConfig, store: FileStore) -> None:
+    def __init__(self, config: LiveConfig, directory: TenantDirectory, store: FileStore) -> None:
         self._config = config
+        self._directory = directory
         self._store = store
         self._transfers: list[str] = []  # the tenant of each one that is under way
 
@@ -46,7 +48,7 @@ class FilesApi:
         ]
 
     async def upload(self, request: web.Request) -> web.Response:
-        tenant = caller_of(request, self._config).tenant
+        tenant = caller_of(request, self._directory).tenant
         _check_size((request.content_length or 0) - MIB)  # the form adds a little
         draft = File(id=new_id("file-"), tenant=tenant, created_at=int(time.time()))
         with self._transfer(tenant):
@@ -60,7 +62,7 @@ class FilesApi:
         return web.json_response(_described(file))
 
     async def index(self, request: web.Request) -> web.Response:
-        tenant = caller_of(request, self._config).tenant
+        tenant = caller_of(request, self._directory).tenant
         limit = query.integer(request, "limit", 10_000, 1, 10_000)
         oldest_first = query.choice(request, "order", ("asc", "desc")) == "asc"
         page = Page(limit + 1, request.query.get("after", ""), oldest_first)
@@ -81,7 +83,9 @@ class FilesApi:
         return web.json_response({"id": file.id, "object": "file", "deleted": True})
 
     async def _named_in(self, request: web.Request) -> File:
-        return await find_file(self._store, caller_of(request, self._config).tenant, request.match_info["id"])
+        return await find_file(
+            self._store, caller_of(request, self._directory).tenant, request.match_info["id"]
+        )
 
     @contextmanager
     def _transfer(self, tenant: str) -> Iterator[None]:

@@ -21,6 +21,10 @@ def choice(request: web.Request, name: str, allowed: Collection[str], default: s
     return next(iter(several(request, name, allowed)), default)
 
 
+def flag(request: web.Request, name: str) -> bool:
+    return choice(request, name, ("true", "false")) == "true"
+
+
 def several(request: web.Request, name: str, allowed: Collection[str] | None = None) -> list[str]:
     """The values of a parameter that may be repeated. OpenAI's SDKs add brackets to its name."""
     values = list(dict.fromkeys([*request.query.getall(name, ()), *request.query.getall(f"{name}[]", ())]))

@@ -12,7 +12,8 @@ import yaml
 from extproc.config import parse_config
 from extproc.config.restart import RESTART_SETTINGS
 from extproc.config.schema import Config
-from extproc.doctor.objects import seconds
+from extproc.doctor.objects import Installation, seconds
+from extproc.doctor.tenants import check_keys_can_exist
 from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements
 from extproc.exchange.headers import POOL
 from testkit.kubernetes import CHART, CommandFailed, documents, render
@@ -202,6 +203,39 @@ def test_bad_values_are_refused_with_the_cause(values, cause):
         Chart(**values)
 
 
+@pytest.mark.parametrize(
+    ("values", "routed"),
+    [
+        ({"auth": "keys"}, ["/v1/me"]),
+        ({"tenantHeader": "X-Team", "securityPolicy": JWT}, ["/v1/me"]),
+        ({"tenantHeader": "X-Team"}, []),
+        ({"tenants": [{"name": "acme", "keys": [KEY]}], "mode": "shadow"}, []),
+        ({}, []),
+    ],
+)
+def test_without_batches_me_is_routed_only_where_its_callers_are_authenticated(values, routed):
+    routes = [
+        each for each in Chart(**values).all("HTTPRoute") if each["metadata"]["name"].endswith("batches")
+    ]
+    assert [
+        match["path"]["value"] for each in routes for match in each["spec"]["rules"][0]["matches"]
+    ] == routed
+
+
+@pytest.mark.parametrize(
+    ("values", "problems"),
+    [
+        ({}, 1),
+        (VOLUME, 0),
+        ({"database": "postgresql://db/x"}, 0),
+        ({"tenants": [{"name": "a", "keys": [KEY]}]}, 0),
+    ],
+)
+def test_doctor_finds_a_gateway_that_can_have_no_key(values, problems):
+    chart = Chart(auth="keys", **values)
+    assert len(list(check_keys_can_exist(Installation(chart.one("Deployment"), chart.config)))) == problems
+
+
 def test_auth_by_keys_fails_closed_with_no_tenants():
     chart = Chart(auth="keys", **VOLUME)
     assert chart.config.auth == "keys"
@@ -213,6 +247,20 @@ def test_auth_by_keys_fails_closed_with_no_tenants():
     [
         ({"auth": "keys", "mode": "meter"}, "cannot keep anyone out"),
         ({"auth": "none", "tenants": [{"name": "acme", "keys": [KEY]}]}, "would never ask"),
+        (
+            {
+                "tenants": [
+                    {
+                        "name": "acme",
+                        "keys": [
+                            {"hash": KEY, "name": "ci"},
+                            {"hash": KEY.replace("ab", "cd"), "name": "ci", "limits": [LIMIT]},
+                        ],
+                    }
+                ]
+            },
+            "same limits",
+        ),
         ({"auth": "header"}, "go together"),
         ({"auth": "keys", "tenantHeader": "x-team"}, "go together"),
         ({"tenants": [{"name": "acme", "models": [], "deniedModels": ["m"]}]}, "not both"),

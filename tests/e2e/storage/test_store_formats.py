@@ -22,7 +22,7 @@ def restore(store, revision):
             connection.executescript((DUMPS / f"{revision}-sqlite.sql").read_text())
 
 
-def check_content(run, store):
+def check_content(run, store, revision):
     pod = run(Pod())
     sidecar = run(Sidecar({"pools": [pool(pod)]}, *store.flags))
     client = sdk(sidecar.api_address)
@@ -34,13 +34,21 @@ def check_content(run, store):
     assert [line["custom_id"] for line in output] == ["quick", "slow"] and len(pod.received) == 1
     [row] = sidecar.admin.get("/usage?start_time=4000000000").json()["data"]
     assert (row["requests"], row["input_tokens"], row["cost"]) == (3, 15, "0.000027")
+    if revision >= 2:
+        projects = sdk(sidecar.admin_address).admin.organization.projects
+        [project] = projects.list()
+        assert (project.name, project.models, project.labels) == ("search", ["m"], {"unit": "7"})
+        assert projects.spend_limit.retrieve(project.id).threshold_amount == 1250
+        live, revoked = projects.api_keys.list(project.id, status="all")
+        assert (live.expires_at, live.limits) == (4_000_000_000, [{"requests": 9, "per": "day"}])
+        assert live.last_used_at and revoked.deleted_at
 
 
 @each_revision
 def test_stored_format_opens_and_its_unfinished_batch_resumes(run, new_store, revision):
     store = new_store()
     restore(store, revision)
-    check_content(run, store)
+    check_content(run, store, revision)
 
 
 @each_revision
@@ -50,4 +58,4 @@ def test_command_moves_a_store_into_postgres_once(run, postgres, tmp_path, revis
     assert "4 files and 2 batches" in command("store", "move", *source.flags, *target.flags).stdout
     again = command("store", "move", *source.flags, *target.flags)
     assert again.returncode == 1 and "already in that database" in again.stderr
-    check_content(run, target)
+    check_content(run, target, revision)

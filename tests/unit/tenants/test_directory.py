@@ -12,15 +12,19 @@ from extproc.config import ConfigError, LiveConfig, parse_config
 from extproc.config.schema import Limit, TenantRules
 from extproc.domain.values import Refusal
 from extproc.store.database import READERS, Database, opened
+from extproc.store.sqlite_to_postgres import move
 from extproc.store.tenants import SqlTenants
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.key_use import KeyUse
 from extproc.tenants.records import key_digest
 from extproc.tenants.stored import StoredTenants
+from testkit.stores import Store
 from testkit.tenants import bearer, key_of, signed, tenant
 
 KEYS = {"auth": "keys"}
 HEADER = {"auth": "header", "tenantHeader": "X-Team", "tenantDefaults": {"priority": -1}}
+NEW_KEY = {"hash": "sha256:" + "1" * 64, "name": "ci"}
+OLD_KEY = {"hash": "sha256:" + "2" * 64, "name": "ci", "expires": "2020-01-01"}
 MARCH_2027 = 1_803_859_200
 
 
@@ -69,6 +73,10 @@ async def database(store):
     ("config", "cause"),
     [
         ({"auth": "none", "tenants": [tenant("a")]}, "would never ask"),
+        (
+            {"tenants": [{"name": "a", "keys": [NEW_KEY, OLD_KEY | {"limits": [{"concurrent": 1}]}]}]},
+            "same `limits`",
+        ),
         ({"auth": "header"}, "go together"),
         ({"auth": "keys", "tenantHeader": "x"}, "go together"),
         ({"auth": "none", "tenantHeader": "x"}, "go together"),
@@ -96,9 +104,7 @@ def test_a_key_of_the_config_file_works_until_it_expires(expires):
 
 
 def test_a_batch_outlives_a_rotation_that_keeps_the_keys_name():
-    new = {"hash": "sha256:" + "1" * 64, "name": "ci"}
-    old = {"hash": "sha256:" + "2" * 64, "name": "ci", "expires": "2020-01-01"}
-    directory = TenantDirectory(LiveConfig(parsed({"tenants": [{"name": "a", "keys": [new, old]}]})))
+    directory = TenantDirectory(LiveConfig(parsed({"tenants": [{"name": "a", "keys": [NEW_KEY, OLD_KEY]}]})))
     assert directory.find("a", "ci").key_name == "ci"
     assert directory.find("a", "removed") is None
 
@@ -233,3 +239,18 @@ async def test_the_latest_use_of_a_key_is_kept_through_an_outage_and_seen_by_eve
         await second.key_use.save()
     await first.key_use.save()
     assert await first.key_use.last_used_at(team.id, [key.id]) == {key.id: MARCH_2027 + 5}
+
+
+@pytest.mark.postgres
+async def test_a_moved_store_adds_its_tenants_to_those_that_the_target_has(postgres, tmp_path):
+    source, target = Store(directory=tmp_path), Store(url=postgres.new_database())
+    async with opened(source.driver()) as old, opened(target.driver()) as new:
+        moving, running = Replica(old), Replica(new)
+        moved, key, moved_secret = await moving.onboard("moved")
+        moving.verdict(bearer(moved_secret))
+        await moving.key_use.save()
+        there, _, secret = await running.onboard("there")
+        await move(source.driver(), target.driver())
+        await running.stored.refresh()
+        assert await running.key_use.last_used_at(moved.id, [key.id]) == {key.id: MARCH_2027}
+        assert [running.verdict(bearer(each)) for each in (moved_secret, secret)] == [moved.id, there.id]

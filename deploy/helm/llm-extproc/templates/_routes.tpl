@@ -85,12 +85,23 @@ place in its route, so while rules shift, one provider could be sent another's k
 {{- toJson $routes -}}
 {{- end -}}
 
+{{/*
+The routes to the sidecar's API port, as [{name, hostnames, prefixes}]. Without batches there is one only
+where we know that its callers are authenticated, since a policy of the user's own would not cover it.
+*/}}
 {{- define "extproc.batchRoutes" -}}
 {{- $routes := list -}}
 {{- $wanted := dig "enabled" (and .Values.httpRoute.enabled (ne .Values.mode "picker")) .Values.batchRoute -}}
-{{- if and $wanted (include "extproc.servesBatches" .) -}}
+{{- $prefixes := list -}}
+{{- $authenticates := or (include "extproc.asksForKeys" .) (and .Values.tenantHeader .Values.securityPolicy) -}}
+{{- if include "extproc.servesBatches" . -}}
+  {{- $prefixes = list "/v1/files" "/v1/batches" "/files" "/batches" "/v1/me" -}}
+{{- else if and $authenticates (include "extproc.enforcing" .) -}}
+  {{- $prefixes = list "/v1/me" -}}
+{{- end -}}
+{{- if and $wanted $prefixes -}}
 {{- range include "extproc.sites" . | fromJsonArray -}}
-  {{- $routes = append $routes (dict "name" (printf "%s-batches%s" (include "extproc.name" $) .suffix) "hostnames" .hostnames) -}}
+  {{- $routes = append $routes (dict "name" (printf "%s-batches%s" (include "extproc.name" $) .suffix) "hostnames" .hostnames "prefixes" $prefixes) -}}
 {{- end -}}
 {{- end -}}
 {{- toJson $routes -}}

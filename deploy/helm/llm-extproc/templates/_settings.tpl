@@ -8,11 +8,15 @@
 {{- range .Values.tenants }}{{ if .keys }}true{{ break }}{{ end }}{{ end -}}
 {{- end -}}
 
+{{- define "extproc.asksForKeys" -}}
+{{- if or (eq (.Values.auth | default "") "keys") (include "extproc.hasKeys" .) }}true{{ end -}}
+{{- end -}}
+
 {{/* Config.enforcing, in extproc/config/schema.py. */}}
 {{- define "extproc.enforcing" -}}
 {{- $limited := (.Values.tenantDefaults | default dict).limits -}}
 {{- range .Values.tenants }}{{ $limited = or $limited .limits }}{{ end -}}
-{{- $guarded := or (eq (.Values.auth | default "") "keys") (include "extproc.hasKeys" .) .Values.tenantHeader .Values.prices $limited -}}
+{{- $guarded := or (include "extproc.asksForKeys" .) .Values.tenantHeader .Values.prices $limited -}}
 {{- if and $guarded (has .Values.mode (list "steer" "picker")) (not .Values.meterOnly) }}true{{ end -}}
 {{- end -}}
 
@@ -122,6 +126,15 @@
 {{- end -}}
 {{- range append (.Values.tenants | default list) (.Values.tenantDefaults | default dict) -}}
   {{- if and (kindIs "slice" .models) .deniedModels }}{{ fail "A tenant takes models or deniedModels, not both." }}{{ end -}}
+  {{- $limits := dict -}}
+  {{- range .keys }}{{ if kindIs "map" . }}{{ if .name -}}
+    {{- $own := list }}{{ range .limits }}{{ $own = append $own (toJson .) }}{{ end -}}
+    {{- $own = sortAlpha $own | join "" -}}
+    {{- if and (hasKey $limits .name) (ne (get $limits .name) $own) -}}
+      {{- fail (printf "tenants: the keys named `%s` share their counts, so they need the same limits." .name) -}}
+    {{- end -}}
+    {{- $_ := set $limits .name $own -}}
+  {{- end }}{{ end }}{{ end -}}
 {{- end -}}
 {{- end -}}
 

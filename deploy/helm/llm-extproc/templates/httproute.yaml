@@ -24,7 +24,7 @@ spec:
     {{- end }}
 {{- end }}
 
-{{- /* A route of its own, so that uploads pass by the request buffer and ext_proc. */}}
+{{- /* What the sidecar answers itself has a route of its own, so that uploads pass by the request buffer and ext_proc. */}}
 {{- range include "extproc.batchRoutes" . | fromJsonArray }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
@@ -37,7 +37,7 @@ spec:
   {{- end }}
   rules:
     - matches:
-        {{- range list "/v1/files" "/v1/batches" "/files" "/batches" }}
+        {{- range .prefixes }}
         - path: {type: PathPrefix, value: {{ . }}}
         {{- end }}
       backendRefs:
