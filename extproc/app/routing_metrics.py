@@ -55,6 +55,11 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
         lambda endpoint: router.status(endpoint).full,
     )
     for_each(
+        "extproc_endpoint_out",
+        "1 while an endpoint is ejected, unreachable or silent, and gets only what no other can take.",
+        lambda endpoint: router.status(endpoint).is_out,
+    )
+    for_each(
         "extproc_endpoint_ejected",
         "1 while an endpoint is ejected for failing.",
         lambda endpoint: router.status(endpoint).health == "ejected",

@@ -56,6 +56,14 @@ def read_served_endpoint(message: wire.ProcessingRequest) -> str:
     return ""
 
 
+def read_attempts(message: wire.ProcessingRequest) -> int | None:
+    """How many servers Envoy has tried, if it was set to say."""
+    key = "upstream.request_attempt_count"
+    if _ATTRIBUTES in message.attributes and key in message.attributes[_ATTRIBUTES].fields:
+        return int(message.attributes[_ATTRIBUTES].fields[key].number_value) or None
+    return None
+
+
 def reply(
     direction: Direction,
     part: Part,

@@ -32,14 +32,16 @@ class ResponseMode:
         self._refresh_at = 0.0
         self._read_ahead: list[bytes] = []  # what to send on for each slice that `read_ahead` took
 
-    def on_headers(self, headers: Mapping[str, str], end: bool, served_by: str) -> Replies:
+    def on_headers(
+        self, headers: Mapping[str, str], end: bool, served_by: str, attempts: int | None
+    ) -> Replies:
         """Raises Refusal if the client must not get this response."""
         exchange = self._exchange
         code = headers.get(":status", "")
         status = int(code) if code.isdecimal() else 200
         if is_envoys_error(status, headers, served_by):
             return self._on_envoys_error(status, end)
-        exchange.begin_response(status, headers, served_by)
+        exchange.begin_response(status, headers, served_by, attempts)
         if end:
             exchange.end_response()
         # A response of known length is already made, and its real count follows at once.
@@ -161,8 +163,10 @@ class UnseenResponse(ResponseMode):
 
     shows_whole_body = False
 
-    def on_headers(self, headers: Mapping[str, str], end: bool, served_by: str) -> Replies:
-        return super().on_headers(headers, True, served_by)
+    def on_headers(
+        self, headers: Mapping[str, str], end: bool, served_by: str, attempts: int | None
+    ) -> Replies:
+        return super().on_headers(headers, True, served_by, attempts)
 
 
 class DuplexResponse(ResponseMode):

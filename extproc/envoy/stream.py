@@ -141,7 +141,9 @@ class Stream:
             case "response_headers":
                 head = message.response_headers
                 served_by = messages.read_served_endpoint(message)
-                return self._response.on_headers(messages.read_headers(head), head.end_of_stream, served_by)
+                attempts = messages.read_attempts(message)
+                headers = messages.read_headers(head)
+                return self._response.on_headers(headers, head.end_of_stream, served_by, attempts)
             case "response_trailers":
                 return self._response.on_trailers()
             case "request_body":

@@ -211,13 +211,18 @@ class Exchange:
         self.begin_response(200, {})
         self.feed(body, end=True)
 
-    def begin_response(self, status: int, headers: Mapping[str, str], served_by: str = "") -> None:
-        """`served_by` is the address that answered, if known. Raises Refusal if it should not have."""
+    def begin_response(
+        self, status: int, headers: Mapping[str, str], served_by: str = "", attempts: int | None = None
+    ) -> None:
+        """Takes the response's head. Raises Refusal if it is from a server that should not have answered.
+
+        `served_by` is that server's address and `attempts` is how many Envoy tried, where it says.
+        """
         self.announce()
         if self.placement.provider:
             check_provider_status(self.placement.provider, status)
         if served_by:
-            self.placement.note_served_by(served_by)
+            self.placement.note_served_by(served_by, attempts)
             if self.principal.is_confined and self.request.served_model and status < 500:
                 self.placement.check_served_by(served_by, self.request.served_model)
         config = self.config

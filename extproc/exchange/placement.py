@@ -99,7 +99,7 @@ class Placement:
         self._provider_model = target.model
         self._providers.note_sent(target.model)
 
-    def note_served_by(self, address: str) -> None:
+    def note_served_by(self, address: str, attempts: int | None) -> None:
         """Counts the request against the endpoint that answered, which after a retry is not the pick."""
         self._served_by = address
         if self.provider or (self.lease and self.lease.endpoint.address == address):
@@ -107,7 +107,7 @@ class Placement:
         if (endpoint := self._fleet.at(address)) is None:
             return
         if self.lease:
-            self.lease.served_by(endpoint)
+            self.lease.served_by(endpoint, attempts)
         else:
             self.lease = self._router.track(endpoint)
             self.show_demand([endpoint.pool], ())

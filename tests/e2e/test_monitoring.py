@@ -44,7 +44,7 @@ def lag(prompt):
 
 
 def ejections(count):
-    return {"extproc_endpoint_ejections_total": count, "extproc_endpoint_ejected": STEADY}
+    return {"extproc_endpoint_ejections_total": count, "extproc_endpoint_out": STEADY}
 
 
 def budget(per, used, size=100, instance="a"):

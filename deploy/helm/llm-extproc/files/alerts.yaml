@@ -100,8 +100,7 @@ groups:
       - alert: ExtprocEndpointFailing
         expr: |
           max by (namespace, job, pool, endpoint) (
-            increase(extproc_endpoint_ejections_total[10m]) + extproc_endpoint_ejected
-            or extproc_endpoint_problem{reason=~"unreachable|silent"}
+            increase(extproc_endpoint_ejections_total[10m]) + extproc_endpoint_out
           ) > 0
         for: 15m
         labels: {severity: warning}
