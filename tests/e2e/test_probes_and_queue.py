@@ -1,9 +1,11 @@
 """Probes, the queue and health in the running product, through a real Envoy, to simulated servers."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx2 as httpx
 import pytest
 
 from testkit.llama import MODEL, LlamaServer
@@ -103,8 +105,9 @@ def test_a_full_engine_makes_requests_wait_and_a_bound_refuses_the_lowest(fleet)
 def test_a_client_that_leaves_the_queue_is_never_sent(fleet):
     gateway, pods = fleet
     fill(gateway, pods[3])
-    with pytest.raises(httpx.ReadTimeout):
-        gateway.http.post(CHAT, json=chat(model="alone"), timeout=0.5)
+    with closing(HTTPConnection(gateway.address)) as client:
+        client.request("POST", CHAT, json.dumps(chat(model="alone")), {"x-team": "usual"})
+        wait_for(lambda: gateway.metric("extproc_queued_requests") == 1)
     gateway.wait_until_idle()
     assert (gateway.metric("extproc_queued_requests"), pods[3].received) == (0, [])
 

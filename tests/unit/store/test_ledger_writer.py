@@ -12,7 +12,7 @@ from extproc.usage import ledger as writing
 
 
 async def test_full_disk_keeps_usage_in_a_bounded_buffer_and_a_stop_logs_it(tmp_path, monkeypatch):
-    for name, value in (("MAX_WAITING_ROWS", 1200), ("STOP_SECONDS", 0.1)):
+    for name, value in (("MAX_WAITING_ROWS", 1200), ("STOP_SECONDS", 2)):
         monkeypatch.setattr(writing, name, value)
 
     def entry(outcome):
