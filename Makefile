@@ -1,5 +1,7 @@
 BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
+# One more than the cores of a small machine, since the end-to-end tests spend much of their time waiting.
+WORKERS ?= 3
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch bench-estimates bench-tenants soak fuzz
@@ -21,7 +23,7 @@ demo: setup
 # In the order of their paths, so that the long end-to-end files start first and the short ones fill the end.
 test: setup
 	@scripts/install-tools || echo "Going on without them: tests whose programs are missing will skip."
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-unit: setup
 	$(BIN)/pytest tests/unit -m "not postgres" $(ARGS)
