@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
 
@@ -67,18 +67,22 @@ def report_cost(tokenizer: str) -> None:
     rates = taught(0, tokenizer)
     draw = random.Random(0)
 
-    def estimate(found: dict) -> None:
-        size = measure_prompt(found, templated=True)
+    def estimate(requests: Iterator[dict]) -> None:
+        size = measure_prompt(next(requests), templated=True)
         held = rates.tokens_to_hold(TENANT, MODEL, size)
         rates.learn(TENANT, MODEL, size, held, held)
 
-    print("\n| Prompt | Estimating, µs | Reading the JSON, µs |\n|---|---|---|")
-    for kind, size in (("English", 60), ("English", 2000), ("English", 400_000), ("Russian", 400_000)):
+    def body_of(kind: str, size: int) -> bytes:
         text = texts.excerpt(texts.HELD_OUT[kind], size, draw)
         text = "".join(islice(cycle(text), size * len(text) // len(json.dumps(text))))
-        body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": text}]}).encode()
-        costs = microseconds(partial(estimate, fields(body))), microseconds(partial(fields, body))
-        print(f"| {size:,} bytes of {kind} | {costs[0]:.0f} | {costs[1]:.0f} |")
+        return json.dumps({"model": MODEL, "messages": [{"role": "user", "content": text}]}).encode()
+
+    print("\n| Prompt | Estimating, µs | Reading the JSON, µs |\n|---|---|---|")
+    for kind, size in (("English", 60), ("English", 2000), ("English", 400_000), ("Russian", 400_000)):
+        bodies = [body_of(kind, size) for _ in range(20)]  # several, or the processor learns their branches
+        estimating = microseconds(partial(estimate, cycle(map(fields, bodies))))
+        reading = microseconds(partial(fields, bodies[0]), calls=64)
+        print(f"| {size:,} bytes of {kind} | {estimating:.0f} | {reading:.0f} |")
     print(
         f"\nA streamed piece of text: {microseconds(partial(OutputSize().add, [b' token']), 50_000):.2f} µs"
     )

@@ -4,8 +4,9 @@ Long text is measured on a sample, drawn so that a client cannot know which byte
 """
 
 import os
+import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 
 TEXT_FEATURES = (
@@ -30,56 +31,60 @@ TEXT_FEATURES = (
 
 WINDOW_BYTES = 48
 SAMPLE_WINDOWS = 40
+# Drawing a window and measuring it costs as much as measuring this many bytes in a row.
+_WINDOW_COST_BYTES = 100
 
 # English has "th" in about one word of eight, so this leaves room for English that has few.
 _WORDS_PER_TH = 16
 
 
-def _class_table(classes: dict[str, Sequence[int]], default: str) -> bytes:
-    table = bytearray(default.encode() * 256)
-    for name, members in classes.items():
+def _class_table(classes: dict[int, Iterable[int]], default: int) -> bytes:
+    """For `bytes.translate`. A byte that is in two classes gets the later."""
+    table = bytearray([default] * 256)
+    for mark, members in classes.items():
         for member in members:
-            table[member] = ord(name)
+            table[member] = mark
     return bytes(table)
 
 
+# Each class is one bit. A text's classes then make one integer, which is faster to count than its bytes.
+_LOWER, _RARE, _UPPER, _DIGIT, _PUNCTUATION, _SPACE, _LINE_BREAK = range(7)
 _ASCII_CLASSES = _class_table(
     {
-        "a": string.ascii_lowercase.encode(),
-        "A": string.ascii_uppercase.encode(),
-        "0": string.digits.encode(),
-        " ": b" \t\r",
-        "n": b"\n",
+        1 << _LOWER: string.ascii_lowercase.encode(),
+        1 << _LOWER | 1 << _RARE: b"jkqvz",  # rare in English; common in other languages and in random text
+        1 << _UPPER: string.ascii_uppercase.encode(),
+        1 << _DIGIT: string.digits.encode(),
+        1 << _SPACE: b" \t\r",
+        1 << _LINE_BREAK: b"\n",
     },
-    default=".",
+    default=1 << _PUNCTUATION,
 )
-# Rare in English and common in other languages, in names and in random text.
-_RARE_LETTERS = b"jkqvz"
+_LOWEST_BITS = int.from_bytes(b"\x01" * _WINDOW_COST_BYTES * SAMPLE_WINDOWS)
 # By the high byte of a UTF-16 code unit, in the order of TEXT_FEATURES. An emoji is two units.
-_SCRIPTS = _class_table(
-    {
-        "L": (0x00, 0x01, 0x02, 0x1E),
-        "G": (0x03, 0x04),
-        "H": (0x05, 0x06),
-        "I": range(0x09, 0x0F),
-        "C": (*range(0x30, 0xA0), 0xFF),
-        "K": range(0xAC, 0xD8),
-        "S": (*range(0x20, 0x2C), *range(0xD8, 0xE0)),
-    },
-    default="O",
+_SCRIPT_BLOCKS = (
+    (0x01, 0x02, 0x1E),
+    (0x03, 0x04),
+    (0x05, 0x06),
+    range(0x09, 0x0F),
+    (*range(0x30, 0xA0), 0xFF),
+    range(0xAC, 0xD8),
+    (*range(0x20, 0x2C), *range(0xD8, 0xE0)),
 )
-_NO_SCRIPTS = (0,) * 8
+_SCRIPTS = _class_table(dict(enumerate(_SCRIPT_BLOCKS)), default=len(_SCRIPT_BLOCKS))
+_NO_SCRIPTS = (0,) * (len(_SCRIPT_BLOCKS) + 1)
 _BACKSLASH = ord("\\")
+_find_unicode_escape = re.compile(rb"\\u").search  # faster than `in`, for two bytes
 _ESCAPES = ((b"\\\\", b"/"), (b'\\"', b"'"), (b"\\n", b"\n"), (b"\\t", b" "), (b"\\r", b""), (b"\\/", b"/"))
 
 
 class Sample:
-    """A JSON value, or windows from all over it if it is longer than they would be."""
+    """A JSON value, or windows from all over it if it is long."""
 
     __slots__ = ("pieces", "scale", "windows")
 
     def __init__(self, value: memoryview, window_count: int = SAMPLE_WINDOWS) -> None:
-        is_short = len(value) <= WINDOW_BYTES * window_count
+        is_short = len(value) <= _WINDOW_COST_BYTES * window_count
         self.windows = [] if is_short else _draw_windows(value, window_count)
         encoded = value.tobytes() if is_short else _join_windows(self.windows)
         self.scale = 1 if is_short else len(value) / max(1, len(encoded))  # from the sample to the whole
@@ -111,8 +116,8 @@ def _draw_windows(value: memoryview, count: int) -> list[bytes]:
 
 def _join_windows(windows: list[bytes]) -> bytes:
     """The windows as one text, without the characters and `\\uXXXX` escapes that their edges cut."""
-    joined = b"".join(windows)
-    if b"\\u" in joined:
+    joined = b"".join([window.rstrip(b"\\") for window in windows])
+    if _find_unicode_escape(joined):
         return b"".join(map(_without_cut_escapes, windows))
     return joined if joined.isascii() else b"\xff".join(windows).decode(errors="ignore").encode()
 
@@ -122,31 +127,43 @@ def _count_features(text: bytes) -> list[float]:
     scripts: Sequence[int] = _NO_SCRIPTS
     if _BACKSLASH in text or not text.isascii():
         text, scripts = _separate_scripts(text)
-    count = text.translate(_ASCII_CLASSES).count
-    rare_letters = len(text) - len(text.translate(None, _RARE_LETTERS))
+    classes = int.from_bytes(text.translate(_ASCII_CLASSES))
+    lower = classes & _LOWEST_BITS
+    upper = classes >> _UPPER & _LOWEST_BITS
+    punctuation = classes >> _PUNCTUATION & _LOWEST_BITS
+    spaces = classes >> _SPACE & _LOWEST_BITS
+    rare_letters = (classes >> _RARE & _LOWEST_BITS).bit_count()
+    # Shifting by a byte sets each character against the one after it.
+    words = (spaces >> 16 & lower >> 8 & lower).bit_count()
     return [
-        count(b"a") - rare_letters,
+        lower.bit_count() - rare_letters,
         rare_letters,
-        count(b"A") - count(b"AAA") * 1.5,  # a run of capitals, or of punctuation, has few tokens
-        count(b"aA"),
-        max(0, count(b" aa") - _WORDS_PER_TH * text.count(b"th")),
-        count(b"0"),
-        count(b".") - count(b"...") * 2,
-        count(b" "),
-        count(b"n"),
+        upper.bit_count() - _deep_in_runs(upper) / 2,  # a run of capitals, or of punctuation, has few tokens
+        (lower >> 8 & upper).bit_count(),
+        max(0, words - _WORDS_PER_TH * text.count(b"th")),
+        (classes >> _DIGIT & _LOWEST_BITS).bit_count(),
+        punctuation.bit_count() - _deep_in_runs(punctuation) * 0.75,
+        spaces.bit_count(),
+        (classes >> _LINE_BREAK & _LOWEST_BITS).bit_count(),
         *scripts,
     ]
+
+
+def _deep_in_runs(members: int) -> int:
+    """How many characters of a class follow two others of it."""
+    return (members >> 16 & members >> 8 & members).bit_count()
 
 
 def _separate_scripts(text: bytes) -> tuple[bytes, list[int]]:
     """The ASCII characters, and a count of the others by script."""
     characters = text.decode(errors="ignore")
-    if "\\u" in characters:
+    if _BACKSLASH in text:
         characters = characters.encode("raw_unicode_escape").decode("raw_unicode_escape", "ignore")
     high_bytes = characters.encode("utf-16-be", "surrogatepass")[::2]
-    counts = list(map(high_bytes.translate(_SCRIPTS).count, b"LGHICKSO"))
     ascii_text = characters.encode("ascii", "ignore")
-    counts[0] -= len(ascii_text)
+    scripts = high_bytes.translate(_SCRIPTS, delete=b"\0")
+    counts = list(map(scripts.count, range(len(_NO_SCRIPTS))))
+    counts[0] += len(high_bytes) - len(scripts) - len(ascii_text)  # Latin-1, which shares ASCII's high byte
     return ascii_text, counts
 
 
