@@ -19,7 +19,7 @@ from extproc.doctor.objects import (
 )
 from extproc.doctor.routes import pool_header_values
 
-CACHED_TOKENS_FLAG = "--enable-prompt-tokens-details"
+CACHED_TOKENS_FLAGS = {"vLLM": "--enable-prompt-tokens-details", "SGLang": "--enable-cache-report"}
 
 
 def check_replicas(installation: Installation) -> Iterator[Finding]:
@@ -95,30 +95,39 @@ def check_rights(installation: Installation) -> Iterator[Finding]:
 
 def check_cached_tokens(installation: Installation) -> Iterator[Finding]:
     """Where cached tokens have a price of their own, the servers must report them."""
-    servers = [(pool, _vllm_words(pod)) for pool, pods in installation.pods.items() for pod in pods]
+    servers = [
+        (pool, engine, flag, words)
+        for pool, pods in installation.pods.items()
+        for pod in pods
+        for engine, flag in CACHED_TOKENS_FLAGS.items()
+        if (words := _words_of(pod, engine))
+    ]
     for price in installation.config.prices:
         if price.cached_input in (None, price.input):
             continue
-        serving = [(pool, words) for pool, words in servers if price.model in (*pool.models, *words)]
-        if not any(words for _, words in serving):
-            text = "Whether its servers report cached tokens: no vLLM pod's arguments name this model."
-            yield not_checked(f"price of {price.model}", text)
-        for pool, words in serving:
-            if not words or CACHED_TOKENS_FLAG in {word.replace("_", "-") for word in words}:
+        is_checked = False
+        for pool, engine, flag, words in servers:
+            if price.model not in (*pool.models, *words):
+                continue
+            is_checked = True
+            if flag in {word.replace("_", "-") for word in words}:
                 continue
             if "--config" in words:
-                yield not_checked(f"pool {pool.name}", f"Whether vLLM's own file sets {CACHED_TOKENS_FLAG}.")
+                yield not_checked(f"pool {pool.name}", f"Whether {engine}'s own file sets {flag}.")
             else:
-                text = f"vLLM does not report cached tokens, so {price.model} bills them at the full price."
-                yield problem(f"pool {pool.name}", text, f"Add {CACHED_TOKENS_FLAG} to vLLM's arguments.")
+                text = f"{engine} does not report cached tokens, so {price.model} bills them in full."
+                yield problem(f"pool {pool.name}", text, f"Add {flag} to {engine}'s arguments.")
+        if not is_checked:
+            text = "Whether its servers report cached tokens: no vLLM or SGLang pod names this model."
+            yield not_checked(f"price of {price.model}", text)
 
 
-def _vllm_words(pod: Json) -> set[str]:
-    """Every word of the commands and variables of the pod's vLLM containers."""
+def _words_of(pod: Json, engine: str) -> set[str]:
+    """Every word of the commands and variables of the pod's containers that run this engine."""
     words: set[str] = set()
     for container in pod["spec"]["containers"]:
         command = " ".join([container["image"], *container.get("command", ()), *container.get("args", ())])
-        if "vllm" in command:
+        if engine.lower() in command:
             variables = (each.get("value", "") for each in container.get("env", ()))
             words.update(re.split(r"[\s='\";]+", " ".join([command, *variables])))
     return words

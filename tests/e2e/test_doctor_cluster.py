@@ -433,12 +433,18 @@ def test_authorisation_must_be_moved_before_the_sidecar(site):
         ({"command": ["sh", "-c", "vllm serve org/llama --enable_prompt_tokens_details"]}, False),
         ({"image": "vllm/vllm-openai", "args": ["org/unpriced"]}, False),
         ({"image": "vllm/vllm-openai", "args": ["org/llama", "--config", "vllm.yaml"]}, False),
-        ({"image": "lmsysorg/sglang", "args": ["org/llama"]}, False),
+        ({"image": "ghcr.io/ggml-org/llama.cpp", "args": ["org/llama"]}, False),
     ],
 )
 def test_vllm_must_report_cached_tokens_where_they_are_priced(site, container, reported):
     site.add_pod("second", {"app": "llama"}, **container)
     site.expect(*["Add --enable-prompt-tokens-details"] * reported)
+
+
+@pytest.mark.parametrize("flags", [[], ["--enable-cache-report"]])
+def test_sglang_must_report_cached_tokens_where_they_are_priced(site, flags):
+    site.add_pod("second", {"app": "llama"}, image="lmsysorg/sglang", args=["--model-path=org/llama", *flags])
+    site.expect(*["Add --enable-cache-report to SGLang's"] * (not flags))
 
 
 def test_a_service_that_misses_a_pod_of_the_pool_is_found(site):
