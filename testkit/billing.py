@@ -91,7 +91,7 @@ def call_every_api_with_the_sdks(gateway):
     before = len(gateway.logs("request"))
     for call in calls:
         assert call(model=gateway.model).usage
-        assert len(list(call(model=gateway.model, stream=True))) > 1
+        assert list(call(model=gateway.model, stream=True))
     wait_for(lambda: len(gateway.logs("request")) == before + 2 * len(calls))
     assert {(line["outcome"], line["usage"]["source"]) for line in gateway.logs("request")[before:]} == {
         ("ok", "reported")

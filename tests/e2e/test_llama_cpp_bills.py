@@ -60,7 +60,8 @@ def test_an_unstreamed_reply_that_counts_only_its_first_prompt_is_a_close_estima
 @pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
 def test_a_response_is_made_once_whatever_n_says(gateway, llama, stream):
     before = llama.tokens_predicted()
-    reply = gateway.post("/v1/responses", {"input": STORY, "n": 2, "max_output_tokens": 4, "stream": stream})
+    body = {"input": STORY, "n": 2, "max_output_tokens": 4, "ignore_eos": True, "stream": stream}
+    reply = gateway.post("/v1/responses", body)
     assert gateway.usage_of(reply)[1:] == (4, "reported")
     assert llama.tokens_predicted() - before == 4
 

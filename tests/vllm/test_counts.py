@@ -64,7 +64,7 @@ def test_other_forms_of_request_are_billed_what_vllm_counted(gateway, used, path
 
 
 def test_several_choices_pay_for_their_prompt_once(gateway, used):
-    reply = gateway.post(CHAT, request_for(CHAT, 8) | {"n": 3, "stream": True})
+    reply = gateway.post(CHAT, request_for(CHAT, 8) | {"n": 3, "temperature": 1, "stream": True})
     prompts, output = used()
     assert gateway.usage_of(reply) == (prompts // 3, output, "reported")
 
