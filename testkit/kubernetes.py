@@ -44,9 +44,9 @@ def documents(text):
     return [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]
 
 
-def render(values, *flags, release="llm", namespace="default"):
+def render(values, *flags, release="llm", namespace="default", chart=CHART):
     """The chart's objects from `helm template`, which needs no cluster."""
-    command = ("helm", "template", release, CHART, "--namespace", namespace, "--values", "-", *flags)
+    command = ("helm", "template", release, chart, "--namespace", namespace, "--values", "-", *flags)
     return documents(run_program(*command, stdin=yaml.safe_dump(values), env={"KUBECONFIG": os.devnull}))
 
 

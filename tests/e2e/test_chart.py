@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import runpy
+import shutil
 
 import msgspec
 import pytest
@@ -18,6 +19,7 @@ from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements
 from extproc.exchange.headers import POOL
 from testkit.kubernetes import CHART, CommandFailed, documents, render
 from testkit.programs import ROOT
+from testkit.releases import RELEASE_1, tree_at
 
 LLAMA = {"name": "llama", "selector": "app=llama"}
 QWEN = {"name": "qwen", "selector": "app=qwen"}
@@ -375,6 +377,13 @@ def test_keda_scales_each_pool_on_its_own_demand_and_to_zero_only_if_it_wakes():
     )
     assert steady["metadata"]["namespace"] == "far"
     assert len("keda-hpa-" + steady["metadata"]["name"]) <= 63
+
+
+def test_the_chart_renders_on_the_defaults_of_release_1_as_reuse_values_makes_it(tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(tree_at(RELEASE_1) / "deploy/helm/llm-extproc/values.yaml", chart)
+    values = {"gateway": {"name": "eg"}, "pools": [LLAMA], "replicas": 2, "database": "postgresql://db/a"}
+    assert [each["kind"] for each in render(values, chart=chart)] == [each["kind"] for each in render(values)]
 
 
 def test_the_grace_period_outlasts_the_drain():

@@ -7,7 +7,7 @@
 {{/* The apiKey of each pool and provider that has one, by its variable. */}}
 {{- define "extproc.upstreamKeys" -}}
 {{- $keys := dict -}}
-{{- range $list := list "pools" "providers" }}{{ range get $.Values $list }}{{ if .apiKey -}}
+{{- range $list := list "pools" "providers" }}{{ range get $.Values $list | default list }}{{ if .apiKey -}}
   {{- $_ := set $keys (include "extproc.keyVariable" (list $list .name)) .apiKey -}}
 {{- end }}{{ end }}{{ end -}}
 {{- toJson $keys -}}
