@@ -91,11 +91,12 @@ class Estimate:
             return usage
         return Usage(usage.input, output, usage.cached_input, usage.reasoning, "estimated")
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: Outcome, seconds: float) -> None:
+        """`seconds` is how long the server had the request."""
         usage = outcome.usage
         if outcome.result != "ok" or usage is None or usage.source != "reported":
             return
-        self._billing.speeds.learn(self._model, outcome)
+        self._billing.speeds.learn(self._tenant, self._model, usage, self._parsed.choices, seconds)
         # Servers differ in how they count several choices, and in how much of a history they keep.
         if (
             self._api.kind == "inference"

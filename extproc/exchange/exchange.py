@@ -375,9 +375,9 @@ class Exchange:
             return
         if self._is_stored and outcome.response_id:  # only now is its whole size known
             self._remember_response(self._response)
-        if outcome.result == "ok":
+        if outcome.result == "ok" and self._forwarded_at is not None:
             self.placement.progress.note_response(self.clock(), is_work=True)
-            self.estimate.learn(outcome)
+            self.estimate.learn(outcome, self.clock() - self._forwarded_at)
 
     def _error_body(self, refusal: Refusal) -> bytes:
         shape = self.api.dialect.error_object if self.request.method else error_for_any_sdk

@@ -2,14 +2,14 @@
 
 from statistics import median
 
-from extproc.domain.values import Outcome
+from extproc.domain.values import Usage
 
 # Until a reply has been timed. Slow for a GPU, so that a guess errs in the tenant's favour.
 START_TOKENS_PER_SECOND = 30.0
 MIN_TOKENS_TO_TIME = 16
 MAX_MODELS = 256
 MAX_TENANTS_PER_MODEL = 31
-# An unstreamed reply's time includes its prefill, which says nothing of this speed.
+# A reply's time includes its prefill, which says nothing of this speed.
 _MAX_UNCACHED_PER_OUTPUT_TOKEN = 20
 _WEIGHT_OF_LATEST = 0.2
 # A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of the median.
@@ -29,19 +29,20 @@ class GenerationSpeeds:
         typical = median(speeds.values())
         return max(speeds.get(tenant, typical), _FLOOR * typical)
 
-    def learn(self, model: str, outcome: Outcome) -> None:
-        """Takes a reply that finished, with counts that the server reported."""
-        usage = outcome.usage
-        latest = outcome.seconds_per_token(MIN_TOKENS_TO_TIME)
-        if usage is None or not latest:
-            return
+    def learn(self, tenant: str, model: str, usage: Usage, choices: int, seconds: float) -> None:
+        """Takes a finished reply, timed from when its request was sent.
+
+        Timed from its first text, a reply that hides or buffers tokens would seem faster than any pod is.
+        """
+        steps = usage.output / choices
         uncached = usage.input - (usage.cached_input or 0)
-        if outcome.first_token is None and uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * usage.output:
+        if steps < MIN_TOKENS_TO_TIME or uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * steps or seconds <= 0:
             return
+        latest = seconds / steps
         speeds = self._speeds[model] = self._speeds.pop(model, {})
         # Averaging the time of a token, not its inverse, keeps one burst from counting for much.
-        earlier = 1 / speeds.pop(outcome.request.tenant, 1 / latest)
-        speeds[outcome.request.tenant] = 1 / (earlier + _WEIGHT_OF_LATEST * (latest - earlier))
+        earlier = 1 / speeds.pop(tenant, 1 / latest)
+        speeds[tenant] = 1 / (earlier + _WEIGHT_OF_LATEST * (latest - earlier))
         if len(speeds) > MAX_TENANTS_PER_MODEL:
             del speeds[next(iter(speeds))]
         if len(self._speeds) > MAX_MODELS:

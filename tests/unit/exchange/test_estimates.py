@@ -30,7 +30,7 @@ async def answer(envoy, body):
 async def teach_speed(rig, key=KEY, speed=SPEED):
     envoy = await send(rig, chat(), key)
     await rig.advance(1)
-    await answer(envoy, reply(PROMPT_ESTIMATE, speed + 1))
+    await answer(envoy, reply(PROMPT_ESTIMATE, speed))
 
 
 async def work(rig, seconds, steps_per_second):
@@ -210,6 +210,19 @@ async def test_a_tenants_slow_replies_do_not_change_anothers_speed():
         await teach_speed(rig)
         for _ in range(5):
             await teach_speed(rig, signed("slow"), speed=20)
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(300)
+
+
+async def test_a_stream_that_comes_in_one_burst_does_not_make_others_pay_for_its_speed():
+    async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("bursty")]}) as rig:
+        envoy = await send(rig, chat(stream=True), signed("bursty"))
+        await rig.advance(10)
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        await rig.advance(0.01)
+        await envoy.response_body(b"data: %s\n\n" % reply(PROMPT_ESTIMATE, 10 * SPEED), end=True)
         envoy = await send(rig, chat())
         await work(rig, 3, SPEED)
         assert await leave(rig, envoy) == estimated(300)
