@@ -4,6 +4,8 @@ import anthropic
 import openai
 import pytest
 
+from testkit.https import HttpsFront
+from testkit.tenants import key_of, tenant
 from testkit.llama import MODEL, LlamaServer
 from testkit.product import Up, pool
 from testkit.waiting import wait_for
@@ -11,6 +13,7 @@ from testkit.waiting import wait_for
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on legacy completions
 
 QUESTION = "What is the capital of France?"
+PROVIDER_KEY = "sk-of-the-provider"
 MESSAGES = [{"role": "user", "content": QUESTION}]
 
 
@@ -112,6 +115,42 @@ def test_the_sdk_works_and_our_count_is_the_servers_own(gateway, llama, call, mo
     wait_for(lambda: gateway.metric("extproc_requests_total", outcome="ok") == requests + 1)
     counted = gateway.metric("extproc_tokens_total", type="output", source="reported", model=MODEL) - ours
     assert counted == llama.tokens_predicted() - theirs > 0
+
+
+@pytest.fixture(scope="module")
+def gateway_to_provider(run_for_module):
+    """Its own pool is empty. Its provider is llama.cpp behind HTTPS, with a private authority and a key."""
+    hosted = run_for_module(LlamaServer("--api-key", PROVIDER_KEY))
+    apis = ("chat", "completions", "responses", "messages")
+    provider = run_for_module(HttpsFront(hosted.address)).provider("hosted", "/v1", apis, apiKeyEnv="KEY")
+    config = {
+        "pools": [pool(models=["own"])],
+        "providers": [provider],
+        "models": [
+            {"name": "alias", "targets": [{"model": "own"}], "fallbacks": [{"provider": "hosted", "model": MODEL}]}
+        ],
+        "tenants": [tenant("acme", providers=["hosted"])],
+        "recordBodies": True,
+    }
+    return run_for_module(Up(config, env={"KEY": PROVIDER_KEY}))
+
+
+@pytest.mark.parametrize("call", [chat_stream, completion_stream, response_whole, message_stream])
+def test_the_sdk_falls_back_to_a_provider_whose_counts_are_metered(gateway_to_provider, call):
+    gateway = gateway_to_provider
+    gpt = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key_of("acme"), max_retries=0)
+    claude = anthropic.Anthropic(base_url=gateway.url, api_key=key_of("acme"), max_retries=0)
+    before = len(gateway.logs("request"))
+
+    text, named = call(gpt, claude, "alias")
+
+    [line] = wait_for(lambda: gateway.logs("request")[before:])
+    assert ("Paris" in text, named) == (True, "alias")
+    assert (line["model"], line["fallback_reason"]) == (f"hosted/{MODEL}", "no_endpoint")
+    assert (line["outcome"], line["usage"]["source"], line["usage"]["output"] > 0) == ("ok", "reported", True)
+    labels = {"model": "alias", "target": f"hosted/{MODEL}", "reason": "no_endpoint"}
+    assert gateway.metric("extproc_fallbacks_total", **labels) == before + 1
+    assert PROVIDER_KEY not in gateway.output() + gateway.admin.get("/requests?model=alias").text
 
 
 def test_a_stream_keeps_the_timings_that_llama_cpp_sends_unasked(gateway):

@@ -106,6 +106,11 @@ HOURS = {
         {"extproc_discovery_staleness_seconds": RISING},
         {"extproc_discovery_staleness_seconds": "59x60"},
     ),
+    "ExtprocProviderFailing": ({"extproc_provider_failing": "0x50 1x9"}, {"extproc_provider_failing": "0x58 1 1"}),
+    "ExtprocFallingBack": (
+        {'extproc_fallbacks_total{reason="failing"}': "0+5x60"},
+        {'extproc_fallbacks_total{reason="waking"}': "0+5x60"},
+    ),
     "ExtprocValkeyDown": ({"extproc_valkey_up": "1x50 0x9"}, {"extproc_valkey_up": "1x58 0 0"}),
     "ExtprocDatabaseDown": ({"extproc_database_up": "1x50 0x9"}, {"extproc_database_up": "1x58 0 0"}),
     "ExtprocLedgerLosingUsage": (

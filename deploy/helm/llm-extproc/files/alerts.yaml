@@ -180,6 +180,22 @@ groups:
           summary: The config file has a bad edit. The old settings stay in force, and a new replica cannot start.
           runbook_url: docs/runbook.md#extprocconfiginvalid
 
+      - alert: ExtprocProviderFailing
+        expr: max by (namespace, job, provider, model) (extproc_provider_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} at the provider {{ $labels.provider }} keep failing.
+          runbook_url: docs/runbook.md#extprocproviderfailing
+
+      - alert: ExtprocFallingBack
+        expr: sum by (namespace, job, model, reason) (rate(extproc_fallbacks_total{reason=~"no_endpoint|failing"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} go to a fallback, for the reason {{ $labels.reason }}.
+          runbook_url: docs/runbook.md#extprocfallingback
+
       - alert: ExtprocDiscoveryStale
         expr: max by (namespace, job, pool) (extproc_discovery_staleness_seconds) > 180
         for: 2m
