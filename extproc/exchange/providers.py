@@ -10,7 +10,10 @@ from extproc.exchange.rewriting import HeaderChanges
 from extproc.formats.apis import Api
 
 _FRAMING = ("content-type", "content-length", "content-encoding", "transfer-encoding", "connection", "host")
-_REQUEST_HEADERS = frozenset((*_FRAMING, "accept", "user-agent", "anthropic-version", "anthropic-beta"))
+# Envoy matches no route without x-forwarded-proto. The provider's route then removes it.
+_REQUEST_HEADERS = frozenset(
+    (*_FRAMING, "accept", "user-agent", "anthropic-version", "anthropic-beta", "x-forwarded-proto")
+)
 # Others name the operator's account, or give its rate limits as if they were the tenant's.
 _RESPONSE_HEADERS = frozenset(
     (*_FRAMING, "cache-control", "date", "server", "retry-after", "retry-after-ms", "x-should-retry")
