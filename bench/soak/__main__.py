@@ -5,10 +5,11 @@ import sys
 
 import uvloop
 
-from bench.soak import abuse, growth, sick_pods, traffic
+from bench.soak import abuse, fallbacks, growth, sick_pods, traffic
 from bench.soak.checks import Checks
 
-PARTS = ("traffic", "abuse", "growth", "sick-pods")
+SCENARIOS = {"abuse": abuse, "growth": growth, "sick-pods": sick_pods, "fallbacks": fallbacks}
+PARTS = ("traffic", *SCENARIOS)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -22,5 +23,5 @@ for part in options.parts:
     if part == "traffic":
         uvloop.run(traffic.run(checks, options.requests, options.seconds))
     else:
-        uvloop.run({"abuse": abuse, "growth": growth, "sick-pods": sick_pods}[part].run(checks))
+        uvloop.run(SCENARIOS[part].run(checks))
 sys.exit(f"{checks.failed} checks failed" if checks.failed else 0)

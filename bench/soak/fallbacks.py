@@ -65,7 +65,9 @@ async def pool_wakes(checks: Checks, http: aiohttp.ClientSession) -> None:
         while not pod.received and not traffic.done():
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.2)
-        checks.expect(len(pod.received) < demand / 2, f"{len(pod.received)} reached the pod in its first 0.2 s")
+        checks.expect(
+            len(pod.received) < demand / 2, f"{len(pod.received)} reached the pod in its first 0.2 s"
+        )
         failed = (await traffic).count("")
         checks.expect(not failed, f"{failed} of 400 requests failed")
 

@@ -127,7 +127,11 @@ def gateway_to_provider(run_for_module):
         "pools": [pool(models=["own"])],
         "providers": [provider],
         "models": [
-            {"name": "alias", "targets": [{"model": "own"}], "fallbacks": [{"provider": "hosted", "model": MODEL}]}
+            {
+                "name": "alias",
+                "targets": [{"model": "own"}],
+                "fallbacks": [{"provider": "hosted", "model": MODEL}],
+            }
         ],
         "tenants": [tenant("acme", providers=["hosted"])],
         "recordBodies": True,

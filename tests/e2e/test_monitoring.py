@@ -106,7 +106,10 @@ HOURS = {
         {"extproc_discovery_staleness_seconds": RISING},
         {"extproc_discovery_staleness_seconds": "59x60"},
     ),
-    "ExtprocProviderFailing": ({"extproc_provider_failing": "0x50 1x9"}, {"extproc_provider_failing": "0x58 1 1"}),
+    "ExtprocProviderFailing": (
+        {"extproc_provider_failing": "0x50 1x9"},
+        {"extproc_provider_failing": "0x58 1 1"},
+    ),
     "ExtprocFallingBack": (
         {'extproc_fallbacks_total{reason="failing"}': "0+5x60"},
         {'extproc_fallbacks_total{reason="waking"}': "0+5x60"},
@@ -172,8 +175,13 @@ def scraped(run_for_module, tmp_path_factory):
     """Real Envoy, sidecar, Valkey and SQLite over simulated servers, after traffic of every kind."""
     run = run_for_module
     pod = run(Pod())
+    fallbacks = [{"model": "m"}, {"provider": "hosted", "model": "closed-to-all"}]
     config = {
         "pools": [pool(pod), {"name": "empty", "endpoints": [], "models": ["absent"]}],
+        "providers": [
+            {"name": "hosted", "url": f"https://localhost:{free_address().split(':')[1]}", "apis": ["chat"]}
+        ],
+        "models": [{"name": "spared", "targets": [{"model": "absent"}], "fallbacks": fallbacks}],
         "prices": [{"model": "m", "input": 1, "output": 2}],
         "tenantDefaults": {
             "limits": [{"requests": 1, "per": "day", "reportOnly": True}, {"requests": 33, "per": "month"}]
@@ -204,7 +212,7 @@ def scraped(run_for_module, tmp_path_factory):
             assert set(senders.map(send, [chat("Hello " * 300, stream=True)] * 12)) == {200}
         assert (send(chat(), "open"), send(chat(), "closed"), send(chat(model="absent"))) == (200, 500, 503)
         pod.script = json_reply({"choices": [{"message": {"content": "No usage here. " * 2000}}]})
-        assert send(chat("Hello " * 3000)) == 200
+        assert send(chat("Hello " * 3000, "spared")) == 200
         pod.script = json_reply({"error": {"message": "A simulated failure."}}, 500)
         assert send(chat()) == 500
         prometheus.wait_for_scrapes()
@@ -260,6 +268,7 @@ def test_real_faults_meet_their_alerts_conditions_and_no_others(scraped):
         ("ExtprocBillingGap", "sidecar"),
         ("ExtprocServerErrors", "sidecar"),
         ("ExtprocNoReadyEndpoint", "sidecar"),
+        ("ExtprocFallingBack", "sidecar"),
         ("ExtprocQueueOverflowing", "sidecar"),
         ("ExtprocUsageEstimated", "sidecar"),
     }
