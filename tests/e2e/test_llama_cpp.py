@@ -5,9 +5,9 @@ import openai
 import pytest
 
 from testkit.https import HttpsFront
-from testkit.tenants import key_of, tenant
 from testkit.llama import MODEL, LlamaServer
 from testkit.product import Up, pool
+from testkit.tenants import key_of, tenant
 from testkit.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on legacy completions
