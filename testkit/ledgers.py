@@ -3,8 +3,11 @@
 import time
 from calendar import timegm
 from collections import defaultdict
+from types import SimpleNamespace
 
-from extproc.domain.ledger import DAY, Counts, UsageRow
+from extproc.domain.ledger import DAY, Counts, UsageKey, UsageRow
+from extproc.store.ledger import SqlLedger
+from extproc.usage.ledger import LedgerWriter
 
 MODELS = 12
 
@@ -24,6 +27,20 @@ def fill(store, rows, tenants, start, days):
             1 + r % 9, r % 97 / 96, 100 + r % 9000, r % 100, 10 + r % 900, r % 10,
             1000 * r, 200 * (r % 997), 1
         FROM drawn""")
+
+
+def writer_of(database):
+    """A `LedgerWriter`, and a function that gives it one request of tenant `t` in each of some minutes."""
+
+    def entry(outcome):
+        return UsageKey(outcome.minute, "t", "", "chat", "m", "m", "reported", False), Counts(requests=1)
+
+    def use(minutes):
+        for minute in minutes:
+            writer.record(SimpleNamespace(minute=minute, request=SimpleNamespace(batch=False)))
+
+    writer = LedgerWriter(SqlLedger(database), SimpleNamespace(entry=entry))
+    return writer, use
 
 
 def summed_by_minute(store, query):

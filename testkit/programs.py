@@ -16,7 +16,8 @@ def missing(reason):
 
 
 def program(name):
-    path = shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    folders = (str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin")
+    path = shutil.which(name, path=os.pathsep.join(folders))
     return path or missing(f"{name} is not installed (see `make tools`)")
 
 

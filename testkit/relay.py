@@ -1,4 +1,4 @@
-"""A TCP relay to a test's own PostgreSQL, which can hang, or lose the answer to a commit."""
+"""A TCP relay to a test's own PostgreSQL, which can hang, lose the answer to a commit, or move."""
 
 import asyncio
 from contextlib import suppress
@@ -10,9 +10,9 @@ class Relay:
     def __init__(self, url):
         self.hanging = False
         self.commits_to_lose = 0  # of transactions that wrote usage
-        self._port = int(url.rpartition(":")[2].partition("/")[0])
+        self.port = int(url.rpartition(":")[2].partition("/")[0])  # where new connections go
         self._server = in_background(asyncio.start_server(self._serve, "127.0.0.1", 0))
-        self.url = url.replace(f":{self._port}/", f":{self._server.sockets[0].getsockname()[1]}/")
+        self.url = url.replace(f":{self.port}/", f":{self._server.sockets[0].getsockname()[1]}/")
 
     def close(self):
         self.hanging = False
@@ -20,7 +20,7 @@ class Relay:
 
     async def _serve(self, from_client, to_client):
         try:
-            from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", self.port)
         except ConnectionError:
             to_client.close()
             return

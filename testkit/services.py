@@ -1,4 +1,4 @@
-"""A real Valkey and a real PostgreSQL, which a test may kill and start again."""
+"""A real Valkey, PostgreSQL and PgBouncer, which a test may kill and start again."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ class Valkey:
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        wait_for(self._accepts, what="Valkey to start")
+        wait_for(lambda: _accepts(self.port), what="Valkey to start")
 
     def kill(self):
         self.process.kill()
@@ -34,21 +34,35 @@ class Valkey:
 
     close = kill
 
-    def _accepts(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+def _private_directory():
+    """A folder, and the options that run a program in it. PostgreSQL and PgBouncer refuse to run as root."""
+    directory = Path(tempfile.mkdtemp(prefix="extproc-test-"))
+    options = {"cwd": directory, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    if os.geteuid() == 0:
+        shutil.chown(directory, "nobody")
+        options["user"] = "nobody"
+    return directory, options
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Postgres:
-    def __init__(self):
+    """With `standby_of`, it streams that server's changes, and does not make it wait for them."""
+
+    def __init__(self, standby_of=None):
         binaries = Path(program("initdb")).resolve().parent
-        self._directory = Path(tempfile.mkdtemp(prefix="extproc-test-"))
-        self._options = {"cwd": self._directory, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            shutil.chown(self._directory, "nobody")
-            self._options["user"] = "nobody"
-        initdb = [binaries / "initdb", "-D", "data", "-U", "test", "-A", "trust", "-E", "UTF8", "--no-sync"]
-        subprocess.run(initdb, check=True, **self._options)
+        self._directory, self._options = _private_directory()
+        if standby_of:
+            create = ["pg_basebackup", "-d", standby_of.url("postgres"), "-R", "--checkpoint=fast"]
+        else:
+            create = ["initdb", "-U", "test", "-A", "trust", "-E", "UTF8"]
+        subprocess.run(
+            [binaries / create[0], *create[1:], "-D", "data", "--no-sync"], check=True, **self._options
+        )
         self.port = int(free_address().split(":")[1])
         self._command = [
             binaries / "postgres",
@@ -68,12 +82,30 @@ class Postgres:
         self.process = subprocess.Popen([*self._command, "-c", "fsync=off"], **self._options)
         wait_for(self._accepts, what="PostgreSQL to start")
 
-    def new_database(self):
-        """The URL of an empty database."""
+    def new_database(self, directory=None):
+        """The URL of an empty database. Its tables are in `directory`, if one is given."""
         self._databases += 1
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE test{self._databases}")
-        return self._url(f"test{self._databases}")
+        name = f"test{self._databases}"
+        if directory:
+            directory.mkdir()
+            os.chown(directory, self._directory.stat().st_uid, -1)
+            self.execute(f"CREATE TABLESPACE {name} LOCATION '{directory}'")
+        self.execute(f"CREATE DATABASE {name} TABLESPACE {name if directory else 'pg_default'}")
+        return self.url(name)
+
+    def execute(self, statement):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def serve_tls(self, key_and_certificate):
+        pair = self._directory / "data/server.key"
+        pair.touch(0o600)
+        pair.write_bytes(key_and_certificate)
+        os.chown(pair, self._directory.stat().st_uid, -1)
+        self.execute("ALTER SYSTEM SET ssl_cert_file = 'server.key'")
+        self.execute("ALTER SYSTEM SET ssl = on")
+        self.kill()
+        self.start()
 
     def kill(self):
         """As in a crash: connections break, and the next start recovers from the log."""
@@ -87,12 +119,44 @@ class Postgres:
         self.kill()
         shutil.rmtree(self._directory)
 
-    def _url(self, database):
+    def url(self, database):
         return f"postgresql://test@127.0.0.1:{self.port}/{database}"
 
     def _accepts(self):
         try:
-            psycopg.connect(self._url("postgres")).close()
+            psycopg.connect(self.url("postgres")).close()
         except psycopg.OperationalError:
             return False
         return True
+
+
+class PgBouncer:
+    """In transaction mode, before the database at `url`. Transactions take turns on two sessions."""
+
+    def __init__(self, url):
+        command = [program("pgbouncer"), "pgbouncer.ini"]
+        target = psycopg.conninfo.conninfo_to_dict(url)
+        port = int(free_address().split(":")[1])
+        self.url = f"postgresql://test@127.0.0.1:{port}/pooled"
+        self._directory, options = _private_directory()
+        settings = [
+            "[databases]",
+            "pooled = host={host} port={port} dbname={dbname} user={user}".format_map(target),
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {port}",
+            "unix_socket_dir =",
+            "auth_type = any",
+            "pool_mode = transaction",
+            "default_pool_size = 2",
+            "server_round_robin = 1",
+            "server_login_retry = 1",
+        ]
+        (self._directory / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
+        self.process = subprocess.Popen(command, **options)
+        wait_for(lambda: _accepts(port), what="PgBouncer to start")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self._directory)

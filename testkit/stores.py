@@ -53,6 +53,19 @@ def usage_of(sidecar, **query):
     return next(iter(reply.json()["data"]), {}) if reply.status_code == 200 else {}
 
 
+def infer(gateway, times):
+    for _ in range(times):
+        assert gateway.http.post("/v1/chat/completions", json=chat()).status_code == 200
+
+
+def wait_until_written(gateway):
+    gateway.wait_until_idle()
+    wait_for(
+        lambda: gateway.metric("extproc_database_up") and not gateway.metric("extproc_ledger_unwritten_rows"),
+        30,
+    )
+
+
 def command(*arguments, **options):
     return subprocess.run([*EXTPROC, *map(str, arguments)], capture_output=True, text=True, **options)
 

@@ -14,6 +14,7 @@ from extproc.usage.limits.counters import WindowCounters
 from extproc.usage.limits.restorer import LimitRestorer
 from extproc.usage.limits.scopes import LimitScope
 from extproc.usage.limits.watchlist import LABELS, LimitWatchlist
+from extproc.usage.other_writers import OtherWriters
 
 SWEEP_SECONDS = 30
 
@@ -73,6 +74,7 @@ def _build_restorer(context: AppContext, counters: WindowCounters, ledger: Ledge
     context.lifecycle.spawn(restorer.run)
     # Once an attempt has failed, those without limits must not go on waiting for the database.
     context.lifecycle.add_readiness_check(lambda: "" if restorer.has_tried else "restoring limits")
+    others = OtherWriters(ledger, restorer.reread_soon)
     if cluster := context.cluster:
 
         def on_cluster_change() -> None:
@@ -81,6 +83,10 @@ def _build_restorer(context: AppContext, counters: WindowCounters, ledger: Ledge
                 restorer.reread_soon()
 
         cluster.subscribe(on_cluster_change)
+    else:
+        context.lifecycle.spawn(others.run)
+    help = "Other processes that have just written this ledger, and share no Valkey with this one."
+    export_value(context.metrics, "extproc_ledger_other_writers", help, lambda: others.active)
     help = "1 while some limits wait for their earlier usage to be read from the ledger."
     export_value(context.metrics, "extproc_limits_restoring", help, lambda: restorer.is_behind)
     return restorer

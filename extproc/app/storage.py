@@ -17,13 +17,14 @@ from extproc.config import Config
 from extproc.domain.ledger import DAY, HOUR, MINUTE, Ledger
 from extproc.domain.storage import StoreUnavailable
 from extproc.domain.values import Refusal
-from extproc.telemetry import export_value
+from extproc.telemetry import export, export_value
 from extproc.usage.ledger import LedgerEntryBuilder, LedgerWriter
 from extproc.web.availability import while_available
 from extproc.web.usage import UsageApi
 
 if TYPE_CHECKING:
     from extproc.store.database import Database
+    from extproc.store.space import Space
 
 NO_STORE = "neither `dataDir` (--data-dir) nor `database` (--database) is set"
 
@@ -48,11 +49,24 @@ def build_database(config: Config, lifecycle: Lifecycle, metrics: CollectorRegis
     lifecycle.at_start(database.check)
     lifecycle.at_stop(close)
     lifecycle.spawn(database.keep_checking)
-    help = "1 while the database answers."
-    export_value(metrics, "extproc_database_up", help, lambda: database.is_up)
+    help = "1 while the database answers and takes writes."
+    export_value(metrics, "extproc_database_up", help, lambda: database.takes_writes)
     help = "Transactions that failed or timed out."
     export_value(metrics, "extproc_database_errors_total", help, lambda: database.errors)
+    _export_space(metrics, database)
     return database
+
+
+def _export_space(metrics: CollectorRegistry, database: "Database") -> None:
+    """PostgreSQL's space is unknown, and has no series."""
+
+    def export_bytes(name: str, help: str, read: Callable[["Space"], int]) -> None:
+        export(metrics, name, help, (), lambda: [((), read(database.space))] if database.space else [])
+
+    help = "What an SQLite store can still grow by."
+    export_bytes("extproc_database_free_bytes", help, lambda space: space.free)
+    help = "The part of SQLite's volume that is kept for the ledger. Uploads stop there."
+    export_bytes("extproc_database_reserve_bytes", help, lambda space: space.reserve)
 
 
 def build_ledger(
@@ -86,6 +100,10 @@ def build_ledger(
     export_value(context.metrics, "extproc_ledger_unwritten_rows", help, lambda: writer.unwritten)
     help = "Requests missing from the ledger because too much usage was waiting for the database."
     export_value(context.metrics, "extproc_ledger_dropped_requests_total", help, lambda: writer.dropped)
+    help = "For how long usage has waited with no write getting through."
+    export_value(context.metrics, "extproc_ledger_stalled_seconds", help, lambda: writer.stalled_seconds)
+    help = "Times that the database lost stored usage, as in a failover, and it could not be written again."
+    export_value(context.metrics, "extproc_ledger_gaps_total", help, lambda: writer.gaps)
     return ledger
 
 

@@ -106,7 +106,7 @@ async def _from_store(
 
     configure_logs("error", sys.stderr.buffer)
     config = parse_config(read_file(config_file) if config_file else b"", source=str(config_file))
-    async with opened(driver_for(database, data_dir, create=False)) as store:
+    async with opened(driver_for(database, data_dir, only_to_read=True)) as store:
         stored = StoredTenants(SqlTenants(store))
         await stored.refresh()
         reports = Reports(SqlLedger(store), TenantDirectory(LiveConfig(config), stored))

@@ -111,6 +111,9 @@ class Ledger(Protocol):
     ) -> Mapping[Item, Totals]:
         """The same usage, by key and model too."""
 
+    async def last_writes_of_others(self) -> Mapping[str, int]:
+        """For each other process that has written usage, a number that changes when it writes more."""
+
     async def usage(self, query: UsageQuery) -> list[UsageRow]:
         """By bucket, then by group; none for an idle bucket. Raises Refusal past MAX_REPORT_ROWS.
 
@@ -121,8 +124,14 @@ class Ledger(Protocol):
 class WritableLedger(Protocol):
     """Adds and expires stored usage."""
 
-    async def add(self, writer: str, sequence: int, entries: Sequence[LedgerEntry]) -> None:
-        """Adds entries, unless the writer has used `sequence` already. So it is safe to repeat."""
+    async def add(self, writer: str, sequence: int, entries: Sequence[LedgerEntry], follows: int = 0) -> bool:
+        """Adds entries, unless the writer has used `sequence` already. So it is safe to repeat.
+
+        False, with nothing added, if the ledger lacks the writer's earlier write `follows`.
+        """
+
+    async def last_write(self, writer: str) -> int:
+        """The highest `sequence` that the ledger has of a writer, or 0."""
 
     async def forget_before(self, time: int) -> bool:
         """Deletes some of the older rows, and says whether there may be more."""

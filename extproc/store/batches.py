@@ -18,13 +18,14 @@ from extproc.domain.batches import (
     Page,
     new_id,
 )
-from extproc.domain.storage import storable
+from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Refusal
 from extproc.store import rows
 from extproc.store.database import Database, Tables, reads, writes
-from extproc.store.drivers import insert_or
+from extproc.store.drivers import database_time, insert_or
 from extproc.store.ledger import add_usage
 from extproc.store.schema import batch_lines, batches, files
+from extproc.store.space import check_space
 
 LEASE_SECONDS = 5
 MAX_UNFINISHED = 1000  # of one tenant
@@ -55,6 +56,7 @@ class SqlBatches(Tables):
         if db.execute(count).scalar_one() >= MAX_UNFINISHED:
             raise Refusal(429, "too_many_batches", f"You already have {MAX_UNFINISHED} unfinished batches.")
         db.execute(insert(batches).values(**asdict(batch), leased_until=0))
+        check_space(db, self.database.measure_space(db))
 
     @reads
     def find(self, db: Connection, tenant: str, batch_id: str) -> Batch | None:
@@ -82,7 +84,7 @@ class SqlBatches(Tables):
     @writes
     def renew(self, db: Connection, owner: str, batch_ids: Collection[str]) -> list[Batch]:
         extend = update(batches).where(batches.c.owner == owner, batches.c.id.in_(batch_ids))
-        extend = extend.values(leased_until=rows.now() + LEASE_SECONDS)
+        extend = extend.values(leased_until=database_time(db) + LEASE_SECONDS)
         return [rows.shaped(Batch, row) for row in db.execute(extend.returning(*_COLUMNS))]
 
     @writes
@@ -94,7 +96,7 @@ class SqlBatches(Tables):
         is_stopping = batches.c.status.in_(STOPPING)
         # Without an owner, `leased_until` is the end of a pause, or 0.
         has_no_owner = batches.c.owner.is_(None)
-        is_free = (batches.c.leased_until < rows.now()) | (has_no_owner & is_stopping)
+        is_free = (batches.c.leased_until < database_time(db)) | (has_no_owner & is_stopping)
         query = (
             select(*_COLUMNS)
             .where(rows.is_unfinished, ~batches.c.deferred, is_free, batches.c.id.not_in(held))
@@ -104,7 +106,7 @@ class SqlBatches(Tables):
         row = db.execute(query.limit(1).with_for_update(skip_locked=True)).first()
         if row is None:
             return None
-        lease = {"owner": owner, "leased_until": rows.now() + LEASE_SECONDS}
+        lease = {"owner": owner, "leased_until": database_time(db) + LEASE_SECONDS}
         db.execute(update(batches).where(batches.c.id == row.id).values(lease))
         return rows.shaped(Batch, row)
 
@@ -140,6 +142,10 @@ class SqlBatches(Tables):
 
     @reads
     def pending(self, db: Connection, batch_id: str, after: bytes) -> list[Line]:
+        space = self.database.measure_space(db)
+        status = select(batches.c.status).where(batches.c.id == batch_id)
+        if space and space.is_too_low_for_results and db.scalar(status) not in STOPPING:
+            raise StoreUnavailable("the rest of the volume is kept for the ledger")
         return rows.read_lines(db, batch_id, "pending", "sort_key", after)
 
     @writes

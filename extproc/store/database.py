@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import structlog
-from sqlalchemy import Connection, QueuePool, create_engine, event, exc, select
+from sqlalchemy import Connection, QueuePool, create_engine, event, exc
 
 from extproc.domain.storage import StoreUnavailable
-from extproc.store.drivers import Driver
+from extproc.store.drivers import Driver, Unusable
 from extproc.store.migrations import migrate
+from extproc.store.space import Space
 from extproc.telemetry import is_due_for_log
 
 READERS = 3
 REPORTERS = 2
 CHECK_EVERY_SECONDS = 1
 CHECK_SECONDS = 5
+FAILED_WRITE_SECONDS = 2  # for how long a failed write shows in `takes_writes`
 TRANSACTION_SECONDS = 60
 
 T = TypeVar("T")
@@ -45,8 +47,10 @@ class Database:
         self.is_up = False
         self.errors = 0
         self.problem = ""
+        self.space: Space | None = None  # at the last check
         self._driver = driver
         self._wrote_at = -math.inf
+        self._write_failed_at = -math.inf
         self._readers = ThreadPoolExecutor(READERS, "sql-read")
         self._reporters = ThreadPoolExecutor(REPORTERS, "sql-report")
         self._urgent_reader = ThreadPoolExecutor(1, "sql-urgent")
@@ -66,6 +70,14 @@ class Database:
         event.listen(self._engine, "checkin", lambda *_: self._track_connection(None))
         event.listen(self._engine, "before_cursor_execute", lambda *_: self._stop_if_abandoned())
 
+    @property
+    def takes_writes(self) -> bool:
+        """On a full disk it does not, though it `is_up`: reads still work, and a delete may."""
+        return self.is_up and time.monotonic() - self._write_failed_at > FAILED_WRITE_SECONDS
+
+    def measure_space(self, db: Connection) -> Space | None:
+        return self._driver.space(db)
+
     async def read(self, work: Callable[[Connection], T]) -> T:
         self.require_up()
         return await self._run(self._readers, self._driver.begin_read, work, TRANSACTION_SECONDS)
@@ -82,7 +94,11 @@ class Database:
 
     async def write(self, work: Callable[[Connection], T], seconds: float | None = TRANSACTION_SECONDS) -> T:
         self.require_up()
-        result = await self._run(self._writers, self._driver.begin_write, work, seconds)
+        try:
+            result = await self._run(self._writers, self._driver.begin_write, work, seconds)
+        except StoreUnavailable:
+            self._write_failed_at = time.monotonic()
+            raise
         self._wrote_at = time.monotonic()
         return result
 
@@ -94,11 +110,11 @@ class Database:
         """Updates `is_up`. The first check to get through, at the start or after an outage, migrates."""
         begin = self._driver.begin_write
         try:
-            await self._run(self._checker, begin, lambda db: db.scalar(select(1)), CHECK_SECONDS)
+            self.space = await self._run(self._checker, begin, self._examine, CHECK_SECONDS)
             if not self.is_up:
                 await self._run(self._checker, begin, migrate, TRANSACTION_SECONDS)
         except StoreUnavailable as error:
-            if time.monotonic() - self._wrote_at < CHECK_EVERY_SECONDS:
+            if not isinstance(error, Unusable) and time.monotonic() - self._wrote_at < CHECK_EVERY_SECONDS:
                 return  # busy, not down: the check waited behind writes that got through
             self.is_up = False
             self.problem = str(error)
@@ -113,7 +129,7 @@ class Database:
         while True:
             if self.is_up and logged != "":
                 log.info("the database is up", database=self._driver.name)
-            elif self.problem and not logged:
+            elif self.problem and self.problem != logged:
                 log.error("the database is down", database=self._driver.name, error=self.problem)
             logged = self.problem
             await asyncio.sleep(CHECK_EVERY_SECONDS)
@@ -123,6 +139,10 @@ class Database:
         for threads in (self._readers, self._reporters, self._urgent_reader, self._writers, self._checker):
             threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
+
+    def _examine(self, db: Connection) -> Space | None:
+        self._driver.check(db)
+        return self._driver.space(db)
 
     async def _run(
         self, threads: ThreadPoolExecutor, begin: str, work: Callable[[Connection], T], seconds: float | None
@@ -146,9 +166,16 @@ class Database:
     def _transact(self, call: _Call, begin: str, work: Callable[[Connection], T]) -> T:
         self._thread.call = call
         self._stop_if_abandoned()
-        with self._engine.begin() as db:
+        with self._engine.connect() as db:
+            # A new connection may have reached a standby, while the older ones are to the primary.
+            if not db.info.get("is_checked"):
+                self._driver.check(db)
+                db.rollback()
+                db.info["is_checked"] = True
             db.exec_driver_sql(begin)
-            return work(db)
+            result = work(db)
+            db.commit()
+            return result
 
     def _stop_if_abandoned(self) -> None:
         """SQLite ignores an interrupt that comes between two statements."""

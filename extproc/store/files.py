@@ -10,6 +10,7 @@ from extproc.domain.values import Refusal
 from extproc.store import rows
 from extproc.store.database import Tables, reads, writes
 from extproc.store.schema import batch_lines, batches, file_chunks, files
+from extproc.store.space import check_space
 
 MAX_FILES = 10_000  # of one tenant
 # What an upload leaves behind when its process dies goes after this long.
@@ -31,6 +32,7 @@ class SqlFiles(Tables):
         db.execute(update(files).where(files.c.id == file.id).values(progress))
         rows.check_quota(db, file.tenant, quota)
         db.execute(insert(file_chunks), {"file_id": file.id, "position": position, "data": data})
+        check_space(db, self.database.measure_space(db))
 
     @writes
     def publish(self, db: Connection, file: File) -> None:
@@ -70,9 +72,11 @@ class SqlFiles(Tables):
             ended_at = func.coalesce(*(batches.c[f"{end}_at"] for end in _ENDINGS))
             db.execute(delete(batches).where(~rows.is_unfinished, ended_at < long_ago))
             return False
+        # Deleting takes as much room in SQLite's log as it frees.
         if file.batch_id:
             of_batch = (batch_lines.c.batch_id == file.batch_id) & (batch_lines.c.state == file.line_state)
-            deleted = _delete_some(db, batch_lines, of_batch, "sort_key", 500)
+            count = len(rows.read_lines(db, file.batch_id, file.line_state, "sort_key", b""))
+            deleted = _delete_some(db, batch_lines, of_batch, "sort_key", max(1, count))
         else:
             deleted = _delete_some(db, file_chunks, file_chunks.c.file_id == file.id, "position", 8)
         if not deleted:

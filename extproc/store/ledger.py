@@ -19,7 +19,7 @@ from extproc.domain.ledger import (
 )
 from extproc.domain.values import Refusal
 from extproc.store import rollups
-from extproc.store.database import Tables, reads, writes
+from extproc.store.database import Database, Tables, reads, writes
 from extproc.store.drivers import insert_or
 from extproc.store.schema import usage, usage_writers
 
@@ -27,8 +27,17 @@ from extproc.store.schema import usage, usage_writers
 class SqlLedger(Tables):
     """The `Ledger` and the `WritableLedger` in SQL."""
 
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._own_writers: set[str] = set()
+
     @writes
-    def add(self, db: Connection, writer: str, sequence: int, entries: Sequence[LedgerEntry]) -> None:
+    def add(
+        self, db: Connection, writer: str, sequence: int, entries: Sequence[LedgerEntry], follows: int = 0
+    ) -> bool:
+        self._own_writers.add(writer)
+        if _last_write(db, writer) < follows:
+            return False
         mark = {"sequence": sequence, "written_at": int(time.time())}
         advance = insert_or(db, usage_writers).values(id=writer, **mark)
         is_new = usage_writers.c.sequence < sequence
@@ -38,6 +47,16 @@ class SqlLedger(Tables):
             )
         ):
             add_usage(db, entries)
+        return True
+
+    @reads
+    def last_write(self, db: Connection, writer: str) -> int:
+        return _last_write(db, writer)
+
+    @reads
+    def last_writes_of_others(self, db: Connection) -> dict[str, int]:
+        found = db.execute(select(usage_writers.c.id, usage_writers.c.sequence))
+        return {writer: sequence for writer, sequence in found if writer not in self._own_writers}
 
     @writes
     def forget_before(self, db: Connection, time: int) -> bool:
@@ -66,6 +85,10 @@ class SqlLedger(Tables):
 
     async def usage(self, query: UsageQuery) -> list[UsageRow]:
         return await self.database.report(lambda db: _report(db, query))
+
+
+def _last_write(db: Connection, writer: str) -> int:
+    return db.scalar(select(usage_writers.c.sequence).where(usage_writers.c.id == writer)) or 0
 
 
 def _report(db: Connection, query: UsageQuery) -> list[UsageRow]:

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import time
+from collections import deque
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
 import structlog
 
@@ -19,6 +21,10 @@ FLUSH_SECONDS = 0.25
 STOP_SECONDS = 5
 MAX_WAITING_ROWS = 100_000
 ROWS_PER_WRITE = 500
+# Stored writes are kept this long, up to this many rows, in case the database fails over and lacks them.
+KEEP_SECONDS = 60
+MAX_KEPT_ROWS = 20_000
+CONFIRM_SECONDS = 2  # how often an idle writer asks whether they are still there
 MAX_UNCONFIGURED_TENANTS_A_DAY = 10_000
 # Of one request. A server's absurd count must not overflow a column and so block every later write.
 MAX_TOKENS = 10**10
@@ -84,24 +90,45 @@ class LedgerEntryBuilder:
         return name if name in self._tenants else OTHER
 
 
+class _Write(NamedTuple):
+    sequence: int
+    entries: list[LedgerEntry]
+
+
+class _StoredWrite(NamedTuple):
+    write: _Write
+    stored_at: float
+
+
 class LedgerWriter:
     """Sums entries in memory and writes them to the ledger in the background.
 
-    A write that fails is repeated unchanged, under the same number, so it counts exactly once.
+    Writes are numbered, and the ledger keeps the last number. So one that fails is repeated unchanged and
+    counts once, and those that a promoted standby never received are known and made again.
     """
 
     def __init__(self, ledger: WritableLedger, entry_builder: LedgerEntryBuilder) -> None:
         self.dropped = 0
+        self.gaps = 0  # times that the database lost writes which were no longer kept
         self._ledger = ledger
         self._entry_builder = entry_builder
         self._id = os.urandom(12).hex()
         self._sequence = 0
         self._waiting: dict[UsageKey, Counts] = {}
-        self._writing: list[LedgerEntry] = []
+        self._writing = deque[_Write]()
+        self._kept = deque[_StoredWrite]()
+        self._kept_rows = 0
+        self._confirmed_at = time.monotonic()
+        self._stalled_since: float | None = None
 
     @property
     def unwritten(self) -> int:
-        return len(self._waiting) + len(self._writing)
+        return len(self._waiting) + sum(len(write.entries) for write in self._writing)
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long usage has waited with no write getting through."""
+        return 0 if self._stalled_since is None else time.monotonic() - self._stalled_since
 
     def record(self, outcome: Outcome) -> None:
         # A batch line's usage is stored with its result.
@@ -112,6 +139,7 @@ class LedgerWriter:
             self._waiting[key] = counts.plus(self._waiting[key])
         elif self.unwritten < MAX_WAITING_ROWS:
             self._waiting[key] = counts
+            self._stalled_since = self._stalled_since or time.monotonic()
         else:
             self.dropped += 1
 
@@ -122,21 +150,62 @@ class LedgerWriter:
 
     async def flush(self) -> None:
         with suppress(StoreUnavailable):
-            for _ in range(0, self.unwritten, ROWS_PER_WRITE):
-                if not self._writing:
-                    oldest = list(islice(self._waiting, ROWS_PER_WRITE))
-                    self._writing = [(key, self._waiting.pop(key)) for key in oldest]
-                    self._sequence += 1
-                await self._ledger.add(self._id, self._sequence, self._writing)
-                self._writing = []
+            if not self.unwritten and time.monotonic() - self._confirmed_at > CONFIRM_SECONDS:
+                await self._confirm_kept()
+            await self._write_numbered()
+            for _ in range(0, len(self._waiting), ROWS_PER_WRITE):
+                oldest = list(islice(self._waiting, ROWS_PER_WRITE))
+                self._sequence += 1
+                self._writing.append(
+                    _Write(self._sequence, [(key, self._waiting.pop(key)) for key in oldest])
+                )
+                await self._write_numbered()
 
     async def close(self) -> None:
         """Writes what is left. What the database will not take is logged, so it can still be billed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
+                with suppress(StoreUnavailable):
+                    await self._confirm_kept()
                 await self.flush()
                 while self.unwritten:
                     await asyncio.sleep(FLUSH_SECONDS)
                     await self.flush()
-        for key, counts in (*self._writing, *self._waiting.items()):
+        for key, counts in chain(*(write.entries for write in self._writing), self._waiting.items()):
             log.error("usage not confirmed as stored", **key._asdict(), **counts._asdict())
+
+    async def _write_numbered(self) -> None:
+        while self._writing:
+            write = self._writing[0]
+            follows = write.sequence - 1 if self._kept else 0
+            if not await self._ledger.add(self._id, write.sequence, write.entries, follows):
+                await self._confirm_kept()
+                continue
+            self._kept.append(_StoredWrite(self._writing.popleft(), time.monotonic()))
+            self._kept_rows += len(write.entries)
+            self._note_confirmed()
+
+    async def _confirm_kept(self) -> None:
+        """Takes up again the writes that the ledger no longer has."""
+        if not self._kept:
+            return
+        last_stored = await self._ledger.last_write(self._id)
+        if last_stored < self._kept[-1].write.sequence:
+            log.warning("the database has lost its latest usage, which is written again")
+            if last_stored + 1 < self._kept[0].write.sequence:
+                self.gaps += 1
+                log.error("the database has lost more usage than can be written again")
+        while self._kept and self._kept[-1].write.sequence > last_stored:
+            self._writing.appendleft(self._kept.pop().write)
+            self._kept_rows -= len(self._writing[0].entries)
+        self._note_confirmed()
+
+    def _note_confirmed(self) -> None:
+        """The ledger has every kept write. Only now may old ones go, so none goes during an outage."""
+        now = time.monotonic()
+        self._confirmed_at = now
+        self._stalled_since = now if self.unwritten else None
+        while self._kept and (
+            self._kept_rows > MAX_KEPT_ROWS or now - self._kept[0].stored_at > KEEP_SECONDS
+        ):
+            self._kept_rows -= len(self._kept.popleft().write.entries)

@@ -136,6 +136,14 @@ def test_the_example_has_the_policies_that_the_chart_gives_an_existing_route():
     assert "HTTPRoute" not in chart.kinds
 
 
+def test_the_manual_s_values_mount_the_database_s_root_certificate():
+    manual = (ROOT / "docs/kubernetes.md").read_text()
+    folder, values = re.search(r"sslrootcert=(\S+)/ca.crt.*?```yaml\n(.*?)```", manual, re.DOTALL).groups()
+    pod = Chart(**yaml.safe_load(values)).pod["spec"]
+    [mount] = (each for each in pod["containers"][0]["volumeMounts"] if each["mountPath"] == folder)
+    assert {"name": mount["name"], "secret": {"secretName": "billing-db-ca"}} in pod["volumes"]
+
+
 def test_the_values_schema_is_up_to_date():
     generator = runpy.run_path(str(ROOT / "deploy/helm/values_schema.py"))
     assert generator["OUTPUT"].read_text() == generator["as_text"](), "run deploy/helm/values_schema.py"

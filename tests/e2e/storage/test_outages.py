@@ -1,29 +1,29 @@
-"""A database that is down, hangs, is locked or is full, and a sidecar that is killed. Pods are simulated."""
+"""A database that is down, hangs or is locked, and a sidecar that is killed. Pods are simulated."""
 
 import signal
+import time
 from contextlib import closing
 
 import pytest
 
+from extproc.usage.limits.restorer import REREAD_SECONDS
 from testkit.pods import Pod, Script
 from testkit.product import EXTPROC, Sidecar, Up, chat, pool
 from testkit.relay import Relay
 from testkit.services import Postgres
-from testkit.stores import Store, batch_when, finish, request_line, sdk, submit, usage_of
+from testkit.stores import (
+    Store,
+    batch_when,
+    finish,
+    infer,
+    request_line,
+    sdk,
+    submit,
+    usage_of,
+    wait_until_written,
+)
 from testkit.tenants import signed, tenant
 from testkit.waiting import wait_for
-
-
-def infer(gateway, times):
-    for _ in range(times):
-        assert gateway.http.post("/v1/chat/completions", json=chat()).status_code == 200
-
-
-def wait_until_written(gateway):
-    gateway.wait_until_idle()
-    wait_for(
-        lambda: gateway.metric("extproc_database_up") and not gateway.metric("extproc_ledger_unwritten_rows")
-    )
 
 
 def test_postgres_that_is_down_at_start_hangs_or_loses_a_commit_costs_no_request_and_no_usage(run):
@@ -113,13 +113,18 @@ def test_repeated_kills_lose_and_double_nothing(run, new_store):
     assert row["input_tokens"] == batch.usage.input_tokens == reported
 
 
-def test_two_sidecars_share_one_sqlite_store_during_an_upgrade(run, tmp_path):
+def test_two_sidecars_share_one_sqlite_store_and_its_limits_during_an_upgrade(run, tmp_path):
     pod, store = run(Pod(first_token_seconds=0.05)), Store(directory=tmp_path)
     config = {"pools": [pool(pod)], "batches": {"maxConcurrentLines": 2}}
+    config["tenants"] = [{"name": "default", "limits": [{"requests": 1000, "per": "month"}]}]
     old, new = (run(Up(config, *store.flags, wait=False)) for _ in range(2))
     for gateway in (old, new):
         gateway.wait_until_ready()
+    time.sleep(REREAD_SECONDS + 1)  # past the readings that every start makes
+    for gateway in (old, new):
         infer(gateway, 3)
+    wait_for(lambda: new.metric("extproc_ledger_other_writers") == 1, 20)
+    wait_for(lambda: new.metric("extproc_limit_used") == 6, 20)
     batch = submit(sdk(old.address), [request_line(str(number)) for number in range(60)])
     batch_when(sdk(new.address), batch, lambda now: now.request_counts.completed)
     assert old.stop() == 0

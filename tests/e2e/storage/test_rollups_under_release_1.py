@@ -13,17 +13,12 @@ from extproc.store.database import opened
 from extproc.store.ledger import SqlLedger
 from testkit.ledgers import fill, summed_by_minute
 from testkit.pods import Pod
-from testkit.product import Sidecar, Up, chat, pool
+from testkit.product import Sidecar, Up, pool
 from testkit.releases import release_1
-from testkit.stores import usage_of
+from testkit.stores import infer, wait_until_written
 from testkit.waiting import wait_for
 
 EVERYTHING = UsageQuery(start=0, end=MAX_TIME, bucket="month", group_by=("tenant", "model"))
-
-
-def infer(gateway, total):
-    assert gateway.http.post("/v1/chat/completions", json=chat()).status_code == 200
-    wait_for(lambda: usage_of(gateway, tenant="default").get("requests") == total)
 
 
 def csv_of(url):
@@ -37,6 +32,7 @@ async def test_reports_stay_exact_through_a_rolling_update_and_a_rollback(run, n
     old = run(Up(config, *store.flags, command=release_1()))
     fill(store, rows=60, tenants=3, start=today - 20 * DAY, days=20)
     infer(old, 1)
+    wait_until_written(old)
 
     new = run(Sidecar(config, *store.flags))
     wait_for(lambda: store.sql("SELECT until FROM usage_rollup_mark")[0][0] > today - DAY)
@@ -49,7 +45,7 @@ async def test_reports_stay_exact_through_a_rolling_update_and_a_rollback(run, n
         ledger = SqlLedger(database)
         while await ledger.roll_up(MAX_TIME):  # so that release 1 writes to a day that is rolled up
             pass
-        infer(old, 2)
+        infer(old, 1)
         assert old.stop() == 0
         expired = f"SELECT 1 FROM usage WHERE minute < {int(time.time()) - 10 * DAY}"
         run(Sidecar(config | {"ledger": {"retentionDays": 10}}, *store.flags, command=release_1()))

@@ -15,7 +15,7 @@ from extproc.config import ConfigError
 from extproc.domain.batches import Batch, File, Line, LineResult, Page
 from extproc.domain.ledger import Counts, Totals, UsageKey
 from extproc.domain.storage import StoreUnavailable
-from extproc.store import migrations
+from extproc.store import migrations, rows
 from extproc.store.batches import SqlBatches
 from extproc.store.database import Database, opened
 from extproc.store.drivers import Postgres, Sqlite
@@ -140,6 +140,17 @@ async def test_batch_that_gave_way_rests_and_then_comes_after_newer_ones(store, 
     await running_batch(batches, "b")
     store.sql("UPDATE batches SET leased_until = leased_until - 60 WHERE id = 'a'")
     assert [(await batches.claim("x", [], [])).id for _ in range(2)] == ["b", "a"]
+
+
+async def test_replica_whose_clock_is_wrong_takes_no_lease_early_and_loses_none(database, monkeypatch):
+    batches = SqlBatches(database, keeps_ledger=False)
+    await running_batch(batches)
+    now = int(time.time())
+    monkeypatch.setattr(rows, "now", lambda: now - 600)
+    assert await batches.claim("behind", [], [])
+    await batches.renew("behind", ["b"])
+    monkeypatch.setattr(rows, "now", lambda: now + 600)
+    assert await batches.claim("ahead", [], []) is None
 
 
 async def test_sweep_frees_what_has_expired_but_not_an_input_still_to_be_read(store, database):
