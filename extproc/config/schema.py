@@ -12,6 +12,7 @@ from urllib.parse import SplitResult, urlsplit
 from msgspec import Meta, Struct
 
 from extproc.domain.address import split_address
+from extproc.domain.ledger import Period
 from extproc.domain.times import unix_time
 
 MIB = 1024 * 1024
@@ -33,7 +34,6 @@ TenantName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,128}\Z")]
 LabelName = Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,62}\Z")]
 LabelValue = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{0,256}\Z")]
 AuthMode = Literal["keys", "header", "none"]
-Period = Literal["minute", "hour", "day", "month"]
 # Capitals only, so that a key pasted in place of its variable's name is refused, and never printed.
 VariableName = Annotated[str, Meta(pattern=r"^[A-Z_][A-Z0-9_]{0,127}\Z")]
 ProviderApi = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Period
-from extproc.domain.ledger import window
+from extproc.domain.ledger import Period, window
 from extproc.domain.limits import CounterReading, LimitCharge, SharedCounters
 from extproc.domain.values import Outcome, Refusal, Request, Usage
 from extproc.tenants.principal import Principal

@@ -10,8 +10,7 @@ from itertools import product
 import structlog
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Period
-from extproc.domain.ledger import Item, Ledger, Totals, window
+from extproc.domain.ledger import Item, Ledger, Period, Totals, window
 from extproc.domain.values import Refusal
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.limits.counters import WindowCounters, in_slices
