@@ -24,6 +24,7 @@ RULES = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 
 STEADY, RISING = "0x60", "0+60x60"
+STALLED = "extproc_ledger_stalled_seconds"
 ALLOWED, FAILED, TIMEOUTS = (
     f"envoy_http_ext_proc_{name}" for name in ("failure_mode_allowed", "streams_failed", "message_timeouts")
 )
@@ -50,6 +51,10 @@ def ejections(count):
 def budget(per, used, size=100, instance="a"):
     labels = f'{{tenant="a",limit="spend",per="{per}",action="refused",instance="{instance}"}}'
     return {f"extproc_limit_used{labels}": f"{used}x60", f"extproc_limit_size{labels}": f"{size}x60"}
+
+
+def volume(free):
+    return {"extproc_database_free_bytes": f"{free}x60", "extproc_database_reserve_bytes": "100x60"}
 
 
 def refused(code):
@@ -120,6 +125,14 @@ HOURS = {
         {"extproc_ledger_dropped_requests_total": "0x58 1 1"},
         {"extproc_ledger_dropped_requests_total": "0 5x59"},
     ),
+    "ExtprocLedgerStalled": ({STALLED: "0x56 60+60x3"}, {STALLED: "0x58 60 120"}),
+    "ExtprocUsageLostAtExit": ({STALLED: "0x50 60 120 stale"}, {STALLED: "0x48 60 120 0 stale"}),
+    "ExtprocLedgerGap": ({"extproc_ledger_gaps_total": "0x58 1 1"}, {"extproc_ledger_gaps_total": "0 1x59"}),
+    "ExtprocVolumeNearlyFull": (volume(free=140), volume(free=160)),
+    "ExtprocLimitsNotShared": (
+        {"extproc_ledger_other_writers": "0x20" + " 1 0" * 20},
+        {"extproc_ledger_other_writers": "0x44 1x15"},
+    ),
 }
 
 
@@ -141,7 +154,14 @@ def test_each_alert_fires_only_on_trouble(fires, tmp_path):
     about_absence = {"ExtprocEnvoyNotScraped": inputs.pop("ExtprocEnvoyNotScraped")}
     if fires:
         about_absence["ExtprocDown"] = {}
-    cases = [hour(inputs), hour(about_absence)]
+    other_arms = {
+        "ExtprocLedgerStalled": {"extproc_ledger_unwritten_rows": "60000x60" if fires else "40000x60"},
+        "ExtprocUsageLostAtExit": {
+            STALLED: "0x56 60 120 0 0",
+            "process_start_time_seconds": "0x58 3530 3530" if fires else STEADY,
+        },
+    }
+    cases = [hour(inputs), hour(about_absence), hour(other_arms)]
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULE_FILE)], "tests": cases}))
     assert "SUCCESS" in run_program("promtool", "test", "rules", tmp_path / "test.yaml")
 
@@ -258,7 +278,7 @@ def test_real_faults_meet_their_alerts_conditions_and_no_others(scraped):
     met = {
         (name, labels["job"])
         for name, rule in RULES.items()
-        if name != "ExtprocOverloaded"  # that depends on the machine
+        if name not in ("ExtprocOverloaded", "ExtprocVolumeNearlyFull")  # those depend on the machine
         for labels, _ in scraped.query(rule["expr"])
     }
     assert met == {

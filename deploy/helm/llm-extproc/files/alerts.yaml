@@ -217,7 +217,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: A replica cannot reach the database. Its usage waits in memory, so do not restart it.
+          summary: The database takes no writes from a replica. Its usage waits in memory, so do not restart it.
           runbook_url: docs/runbook.md#extprocdatabasedown
 
       - alert: ExtprocLedgerLosingUsage
@@ -226,3 +226,43 @@ groups:
         annotations:
           summary: About {{ printf "%.0f" $value }} requests of the last 10 minutes are missing from the ledger.
           runbook_url: docs/runbook.md#extprocledgerlosingusage
+
+      - alert: ExtprocLedgerStalled
+        expr: extproc_ledger_stalled_seconds > 60 or extproc_ledger_unwritten_rows > 50000
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica's usage is piling up in memory, so do not restart it.
+          runbook_url: docs/runbook.md#extprocledgerstalled
+
+      - alert: ExtprocUsageLostAtExit
+        expr: |
+          last_over_time(extproc_ledger_stalled_seconds[30m]) > 10 unless extproc_ledger_stalled_seconds
+          or extproc_ledger_stalled_seconds offset 2m > 10 and time() - process_start_time_seconds < 120
+        labels: {severity: critical}
+        annotations:
+          summary: A replica ended while its usage was waiting for the database.
+          runbook_url: docs/runbook.md#extprocusagelostatexit
+
+      - alert: ExtprocLedgerGap
+        expr: sum by (namespace, job) (increase(extproc_ledger_gaps_total[30m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The database has lost usage that it had stored, more than the replicas could write again.
+          runbook_url: docs/runbook.md#extprocledgergap
+
+      - alert: ExtprocVolumeNearlyFull
+        expr: extproc_database_free_bytes < 1.5 * extproc_database_reserve_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: SQLite's volume has {{ $value | humanize1024 }}B left. Uploads stop first, and then the ledger.
+          runbook_url: docs/runbook.md#extprocvolumenearlyfull
+
+      - alert: ExtprocLimitsNotShared
+        expr: max by (namespace, job) (max_over_time(extproc_ledger_other_writers[5m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Several processes share a ledger but no Valkey, so tenants can overshoot their limits.
+          runbook_url: docs/runbook.md#extproclimitsnotshared
