@@ -5,10 +5,16 @@ import sys
 
 import uvloop
 
-from bench.soak import abuse, fallbacks, growth, sick_pods, traffic
+from bench.soak import abuse, fallbacks, growth, sick_pods, traffic, upgrade
 from bench.soak.checks import Checks
 
-SCENARIOS = {"abuse": abuse, "growth": growth, "sick-pods": sick_pods, "fallbacks": fallbacks}
+SCENARIOS = {
+    "abuse": abuse,
+    "growth": growth,
+    "sick-pods": sick_pods,
+    "fallbacks": fallbacks,
+    "upgrade": upgrade,
+}
 PARTS = ("traffic", *SCENARIOS)
 
 parser = argparse.ArgumentParser(description=__doc__)
