@@ -4,7 +4,7 @@ UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 WORKERS ?= 3
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch bench-estimates bench-tenants soak fuzz
+.PHONY: setup demo test test-unit test-vllm lint proto lock tools bench-setup bench bench-routing bench-batch bench-estimates bench-tenants bench-ledger soak fuzz
 
 setup: .venv/installed
 
@@ -61,6 +61,9 @@ bench-routing: bench-setup
 
 bench-batch: setup
 	$(BIN)/python -m bench.batch $(ARGS)
+
+bench-ledger: setup
+	$(BIN)/python -m bench.ledger $(ARGS)
 
 bench-tenants: setup
 	$(BIN)/python -m bench.tenants $(ARGS)
