@@ -32,7 +32,7 @@ KEYS_PER_TENANT = 5
 TENANTS_PER_WRITE = 500
 ROUNDS = 7
 REQUESTS = 400
-CHANGES = 50
+CHANGES = 200
 REVOCATIONS = 20
 MB = 10**6
 
@@ -143,8 +143,6 @@ def main(tenants: int) -> None:
         secrets = [asyncio.run(fill(store, size)) for store, size in zip(stores, (1, tenants), strict=True)]
         few, many = sidecars = [run(Sidecar(config, *store.flags)) for store in stores]
 
-        small, large = (psutil.Process(each.process.pid).memory_info().rss / MB for each in sidecars)
-        print(f"{tenants} tenants, {len(secrets[1])} keys: {large - small:.0f} MB more than {small:.0f} MB")
         start = cpu_seconds(many) - cpu_seconds(few)
         print(f"reading them at the start: {start:.1f} s of CPU")
 
@@ -157,6 +155,8 @@ def main(tenants: int) -> None:
             f"a request's CPU, beside that with one tenant: {statistics.median(ratios):.2f} ×"
             f" (rounds from {min(ratios):.2f} to {max(ratios):.2f})"
         )
+        small, large = (psutil.Process(each.process.pid).memory_info().rss / MB for each in sidecars)
+        print(f"{tenants} tenants, {len(secrets[1])} keys: {large - small:.0f} MB more than {small:.0f} MB")
         few.close()
 
         others = [run(Sidecar(config, *stores[1].flags)) for _ in range(2)]

@@ -28,6 +28,7 @@ _TABLES: dict[type[Record], Table] = {
     KeyRecord: api_keys,
 }
 _JSON_COLUMNS = ("rules", "labels", "limits", "details")
+_RECURRING_COLUMNS = {"id", "tenant", "account", "name", "role", "created_at"}
 _LAST_POSITION = select(audit_log.c.sequence, audit_log.c.id).order_by(audit_log.c.sequence.desc()).limit(1)
 # What stands in for rules or limits that a newer release wrote, and that this one cannot read.
 _CLOSED_RULES = TenantRules(suspended=True)
@@ -123,11 +124,14 @@ def _is_in_log(db: Connection, position: Position) -> bool:
 
 
 def _records_since(db: Connection, sequence: int) -> Iterator[Record]:
+    seen: dict[object, object] = {}  # ids, names and times recur, and one copy of each is enough
     for shape, table in _TABLES.items():
         changed = select(*rows.columns_of(table, shape)).where(table.c.sequence > sequence)
         # A whole table at once would take several times the memory of the records, and keep it.
         for row in db.execute(changed, execution_options={"yield_per": ROWS_AT_ONCE}):
             values = dict(zip(shape.__struct_fields__, row, strict=True))
+            for name in _RECURRING_COLUMNS & values.keys():
+                values[name] = seen.setdefault(values[name], values[name])
             if shape is TenantRecord:
                 values |= {"rules": _rules_from(row.rules), "labels": msgspec.json.decode(row.labels)}
             elif shape is KeyRecord:

@@ -172,7 +172,7 @@ def test_known_keys_outlast_the_database_and_a_replica_that_starts_without_it_st
     wait_for(serves_the_files_key, what=late.output)
     assert [ask(late, secret).status_code for secret in (key.value, "sk-wrong")] == [503, 503]
     assert late.http.post("/v1/chat/completions", json=chat()).status_code == 401
-    assert "tenants" in run(client_for(admin)).get("/readyz").text
+    assert run(client_for(admin)).get("/readyz").status_code == 503
     server.start()
     late.wait_until_ready()
     assert [ask(late, secret).status_code for secret in (key.value, "sk-wrong")] == [200, 401]
