@@ -25,14 +25,14 @@ class PrefillEstimate:
 
     def __init__(self) -> None:
         self.tokens_per_second: float = DEFAULT_PREFILL_TOKENS_PER_SECOND
-        self._streamed_tokens = 0  # of streams with no first token
+        self.streamed_tokens = 0  # of streams with no first token; never more than is pending
         self._unstreamed_tokens = 0  # of open unstreamed requests
         self._backlog = 0.0
         self._backlog_at = 0.0
 
     def pending_tokens(self, now: float) -> float:
         backlog = self._backlog - (now - self._backlog_at) * self.tokens_per_second
-        return backlog if backlog > self._streamed_tokens else self._streamed_tokens
+        return backlog if backlog > self.streamed_tokens else self.streamed_tokens
 
     def add(self, tokens: int, stream: bool, now: float) -> float:
         """Gives the tokens that were pending ahead of these."""
@@ -40,17 +40,17 @@ class PrefillEstimate:
         self._backlog = ahead + tokens
         self._backlog_at = now
         if stream:
-            self._streamed_tokens += tokens
+            self.streamed_tokens += tokens
         else:
             self._unstreamed_tokens += tokens
         return ahead
 
     def remove(self, tokens: int, stream: bool, now: float) -> None:
         if stream:
-            self._streamed_tokens -= tokens
+            self.streamed_tokens -= tokens
         else:
             self._unstreamed_tokens -= tokens
-        self._backlog = min(self.pending_tokens(now), self._streamed_tokens + self._unstreamed_tokens)
+        self._backlog = min(self.pending_tokens(now), self.streamed_tokens + self._unstreamed_tokens)
         self._backlog_at = now
 
     def measure(self, tokens: int, tokens_ahead: float, seconds: float) -> None:

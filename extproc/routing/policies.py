@@ -91,6 +91,7 @@ class CacheAwarePolicy:
         uncached = self._uncached
         return [
             uncached[matched] * (1 + RECOMPUTE + RECOMPUTE_PER_REQUEST * state.requests)
+            + state.prefill.streamed_tokens
             + PER_HELD_TOKEN * state.held_tokens
             + PER_REQUEST * state.requests
             for matched, state in zip(self._matches, self._choice.states, strict=True)
