@@ -106,16 +106,15 @@ class Outcome(Struct, frozen=True, kw_only=True):
     prompt: Body | None = None  # only with `log.text`
     reply: Body | None = None  # as the client got it; only with `recordBodies` or `log.text`
 
-    def seconds_per_token(self, min_tokens: int = 2) -> float | None:
-        """The time for each output token after the first, if the request succeeded with so many tokens.
+    def decoding(self) -> tuple[float, float]:
+        """The seconds that a successful request spent generating, and its tokens for each choice.
 
         Choices are generated side by side. An unstreamed request's time has its prefill in it.
         """
-        tokens = self.usage.output / max(1, len(self.finish_reasons)) if self.usage else 0
-        if self.result != "ok" or tokens < min_tokens:
-            return None
+        if self.result != "ok" or self.usage is None:
+            return 0, 0
         began = self.queued if self.first_token is None else self.first_token
-        return (self.duration - began) / (tokens - 1)
+        return self.duration - began, self.usage.output / max(1, len(self.finish_reasons))
 
 
 class Refusal(Exception):

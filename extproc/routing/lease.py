@@ -61,7 +61,8 @@ class Lease:
     def release(self, outcome: Outcome) -> None:
         """Ends the lease by how the request settled."""
         if outcome.endpoint in ("", self.endpoint.address):
-            self.end(verdict_of(outcome), outcome.seconds_per_token(MIN_TOKENS_FOR_SPEED) or 0)
+            seconds, tokens = outcome.decoding()
+            self.end(verdict_of(outcome), seconds / tokens if tokens >= MIN_TOKENS_FOR_SPEED else 0)
         else:
             self.end(Verdict.REFUSED)
 

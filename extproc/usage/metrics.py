@@ -101,5 +101,6 @@ class UsageMetrics:
             self._token_usage(*gen_ai, "output").observe(usage.output)
         if outcome.first_token is not None:
             self._first_token(*gen_ai).observe(outcome.first_token)
-            if (seconds := outcome.seconds_per_token()) is not None:
-                self._per_token(*gen_ai).observe(seconds)
+            seconds, tokens = outcome.decoding()
+            if tokens > 1:  # the convention leaves out the first token
+                self._per_token(*gen_ai).observe(seconds / (tokens - 1))
