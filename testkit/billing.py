@@ -1,8 +1,10 @@
 """A gateway with keys, prices and limits in front of one real engine, and ways for a tenant to use it."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import cycle, islice
 
 import anthropic
 import httpx2 as httpx
@@ -10,6 +12,7 @@ import openai
 
 from testkit.product import Up, pool
 from testkit.tenants import key_of, signed, tenant
+from testkit.texts import KINDS, excerpt
 from testkit.waiting import wait_for
 
 PAYER = "payer"
@@ -52,6 +55,14 @@ class BillingGateway(Up):
             return self.post(path, body, payer, timeout=seconds)
         except httpx.ReadTimeout:
             return None
+
+    def teach(self):
+        """Has the model answer 50 mixed prompts, after which the manual's bound on estimates holds."""
+        draw = random.Random(0)
+        for kind in islice(cycle(KINDS), 50):
+            text = excerpt(kind, 0, draw.randrange(20, 120), draw)
+            reply = self.post("/v1/chat/completions", {"messages": messages(text), "max_tokens": 1})
+        self.settled(reply)
 
     def usage_of(self, reply):
         """The input and output tokens billed for the request, and their source."""

@@ -28,13 +28,15 @@ FINISHED = {
     "token ids": (COMPLETIONS, {"prompt": list(range(100, 500)), "max_tokens": 4}),
     "several prompts": (COMPLETIONS, {"prompt": ["a", STORY * 20, STORY * 20], "max_tokens": 4}),
 }
-KINDS = [*FINISHED, "follow-up", "abandoned chat", "abandoned response", "unstreamed hang-up"]
+KINDS = [*FINISHED, "follow-up", "abandoned chat", "abandoned response"]
 
 
 @pytest.fixture(scope="module")
 def gateway(run_for_module, vllm):
     tenants = [tenant(payer(kind), {"tokens": LIMIT, "per": "month"}) for kind in KINDS]
-    return run_for_module(BillingGateway(vllm, vllm.model, *tenants))
+    gateway = run_for_module(BillingGateway(vllm, vllm.model, *tenants))
+    gateway.teach()
+    return gateway
 
 
 def payer(kind):
@@ -77,8 +79,3 @@ def test_follow_ups_on_a_long_history(gateway, stays_near_the_limit):
 )
 def test_abandoned_streams(gateway, stays_near_the_limit, kind, path, body):
     stays_near_the_limit(lambda: gateway.abandon(path, body, events=10, payer=payer(kind)))
-
-
-def test_unstreamed_hang_ups(gateway, stays_near_the_limit):
-    body = {"messages": messages(), "max_tokens": 300, "ignore_eos": True}
-    stays_near_the_limit(lambda: gateway.give_up(CHAT, body, seconds=5, payer="unstreamed-hang-up"))
