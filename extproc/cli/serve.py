@@ -131,6 +131,7 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
     _warn_of_unreachable_tenants(config)
     _warn_of_billing_gaps(config)
+    _warn_of_unknown_engine_fields(config)
 
 
 def _warn_of_billing_gaps(config: Config) -> None:
@@ -139,6 +140,16 @@ def _warn_of_billing_gaps(config: Config) -> None:
     for gap in gaps_in_file(config):
         caveat = "" if gap.is_certain else "going by the pools' `models`: "
         typer.echo(f"warning: {caveat}{gap.text} {gap.fix}", err=True)
+
+
+def _warn_of_unknown_engine_fields(config: Config) -> None:
+    from extproc.formats.engine_controls import is_control
+
+    for name in config.requests.allow_engine_fields:
+        if not is_control(name):
+            typer.echo(
+                f"warning: requests.allowEngineFields: {name} is not an engine control's name", err=True
+            )
 
 
 def _warn_of_unreachable_tenants(config: Config) -> None:

@@ -126,7 +126,6 @@ def _watched_keys(dialect: str) -> frozenset[str]:
 _HEADERS = _by_name("header")
 _HEADER_PREFIXES = tuple(name.removesuffix("*") for name in _HEADERS if name.endswith("*"))
 _QUERY = _by_name("query")
-NAMES = frozenset(name for control in CONTROLS for name in control.names)
 
 
 class SentControl(NamedTuple):
@@ -148,6 +147,10 @@ class SentControl(NamedTuple):
     def refusal(self) -> Refusal:
         message = f"This gateway does not take `{'.'.join(self.path)}`: it {self.effect}."
         return Refusal(400, "engine_field_not_allowed", message)
+
+
+def is_control(name: str) -> bool:
+    return name.startswith(_HEADER_PREFIXES) or any(name in control.names for control in CONTROLS)
 
 
 def find_in_head(target: str, header_names: Iterable[str]) -> list[SentControl]:

@@ -106,6 +106,12 @@ def test_an_installed_copy_serves_and_meters(run, tmp_path, source):
     assert gateway.metric("extproc_tokens_total", type="output", source="reported") == 9
 
 
+def test_check_warns_of_a_misspelt_engine_control(tmp_path):
+    (tmp_path / "config.yaml").write_text("requests: {allowEngineFields: [lora-path, rid, x-override-rid]}")
+    warnings = extproc("check", tmp_path / "config.yaml").stderr.splitlines()
+    assert warnings == ["warning: requests.allowEngineFields: lora-path is not an engine control's name"]
+
+
 def test_check_warns_of_a_tenant_that_nobody_can_be(tmp_path):
     (tmp_path / "config.yaml").write_text("tenants: [{name: acme, priority: 1}, {name: default}]")
     result = extproc("check", tmp_path / "config.yaml")

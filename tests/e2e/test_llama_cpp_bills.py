@@ -73,6 +73,7 @@ def test_a_field_that_would_bend_the_bill_is_refused_by_name(gateway, fields):
     reply = gateway.post("/completions", {"prompt": STORY, **FOUR_TOKENS, **fields})
     assert reply.status_code == 400
     assert f"`{next(iter(fields))}`" in reply.json()["error"]["message"]
+    assert gateway.metric("extproc_engine_controls_total", control=next(iter(fields)), action="refused") == 1
 
 
 def test_an_abandoned_stream_is_exact(gateway, llama):

@@ -46,6 +46,7 @@ def test_a_batch_line_is_held_to_the_same_table(gateway, vllm):
     client = sdk(gateway.address, key_of("urgent"))
     _, [served], [refused] = finish(client, submit(client, lines))
     assert (served["custom_id"], refused["response"]["status_code"]) == ("first", 400)
+    assert gateway.metric("extproc_engine_controls_total", control="priority", action="dropped") >= 1
 
 
 def test_an_allowed_field_reaches_vllm(run, vllm):

@@ -107,14 +107,3 @@ def test_an_abandoned_stream_is_a_close_estimate_elsewhere(gateway, used, path, 
     assert source == "estimated"
     assert is_close(billed_prompt, prompt)
     assert is_close(billed_output, output)
-
-
-def test_an_unstreamed_hang_up_is_billed_by_the_time_that_vllm_worked(gateway, vllm):
-    seconds = gateway.post(CHAT, request_for(CHAT, 100)).elapsed.total_seconds()
-    before = vllm.tokens_used()[1]
-    assert gateway.give_up(CHAT, request_for(CHAT, 1500), seconds) is None
-    output = vllm.tokens_used()[1] - before
-    line = wait_for(lambda: [each for each in gateway.logs("request") if each["status"] == 408])[0]
-    print(f"billed {line['usage']['output']} of {output}")
-    assert line["usage"]["source"] == "estimated"
-    assert output / 2 <= line["usage"]["output"] <= output * 2  # a shared CPU's speed varies that much

@@ -54,10 +54,8 @@ def test_a_four_word_chat_pays_for_its_template(vllm, gateway):
 
 def test_an_unstreamed_hang_up_is_billed_by_time(vllm, gateway):
     """The bound is wide, since a CPU's speed varies with whatever else it is doing."""
-    settled = len(gateway.logs("request"))
     used, _ = used_by(vllm, lambda: gateway.give_up(CHAT, {"messages": messages(), **ENDLESS}, seconds=8))
-    wait_for(lambda: len(gateway.logs("request")) > settled)
-    usage = gateway.logs("request")[-1]["usage"]
+    usage = wait_for(lambda: [line for line in gateway.logs("request") if line["status"] == 408])[0]["usage"]
     print("unstreamed billed", usage, "used", used)
     assert usage["source"] == "estimated"
     assert used[1] / 2 < usage["output"] < used[1] * 2

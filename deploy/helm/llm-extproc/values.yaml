@@ -32,7 +32,7 @@ models: []
 tenants: []
 requests:
   maxBodyBytes: 33554432  # also Envoy's request buffer
-  allowEngineFields: []   # engine controls that tenants may send; see docs/engine-controls.md
+  # allowEngineFields: [lora_path]  # engine controls that tenants may send; see docs/engine-controls.md
 admission:
   maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer than this or any pool's wake
 drain:
