@@ -197,10 +197,12 @@ class Rig:
             endpoint.probed = True
         self._fleet.changed()
 
-    def read_steps(self, address, more_steps):
+    def read_steps(self, address, more_steps, is_step_a_token):
         """As a probe would, reads the count of steps of a pod that has taken so many more."""
         self._steps[address] += more_steps
-        self._fleet.at(address).progress.note_reading(self._clock(), self._steps[address], None)
+        self._fleet.at(address).progress.note_reading(
+            self._clock(), self._steps[address], None, is_step_a_token
+        )
 
     async def answer_claims(self):
         self._replicas.answer()

@@ -21,6 +21,9 @@ GRACE_SECONDS = 1
 OVERDUE_FACTOR = 3
 # A shorter pause in a stream is not taken for hidden output.
 MIN_SILENT_SECONDS = 1
+# A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
+MARGIN_DEVIATIONS = 1.5
+USUAL_ERROR = 0.25
 
 
 class Estimate:
@@ -48,6 +51,11 @@ class Estimate:
         output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated")
 
+    def margin_to_reserve(self) -> int:
+        """More input tokens to hold, for a prompt unlike any that the model has counted."""
+        margin = MARGIN_DEVIATIONS * self._billing.rates.doubt_in_tokens(self._model, self._parsed.size)
+        return round(margin) if self._api.billed and margin > USUAL_ERROR * self.prompt_tokens else 0
+
     def input_tokens(self) -> int:
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
         return self._history_tokens + tokens
@@ -73,12 +81,13 @@ class Estimate:
             # With no sign that the server still works, only a hold's worth is taken on trust.
             trusted_seconds = self._billing.default_max_tokens / self._speed()
             worked_until = min(worked_until, max(sent_at, progress.worked_at) + trusted_seconds)
-        return self.usage_by_time(worked_until - sent_at)
+        return self.usage_by_time(worked_until - sent_at, progress.steps_per_second(sent_at, worked_until))
 
-    def usage_by_time(self, seconds: float) -> Usage:
+    def usage_by_time(self, seconds: float, observed_speed: float | None = None) -> Usage:
         """The prompt, and what the model generates in so long, its prefill included."""
+        speed = observed_speed or self._speed()
         input_tokens = self.input_tokens()
-        steps = max(0, round(seconds * self._speed() - input_tokens / USUAL_PREFILL_SPEEDUP))
+        steps = max(0, round(seconds * speed - input_tokens / USUAL_PREFILL_SPEEDUP))
         output_tokens = self._capped(steps * self._parsed.choices) if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated")
 

@@ -236,6 +236,7 @@ class RequestPipeline:
             cost,
             open_ended=open_ended,
             requests=int(exchange.api.counts_as_request),
+            margin=exchange.estimate.margin_to_reserve(),
         )
 
     async def _admit(

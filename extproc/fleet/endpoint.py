@@ -33,6 +33,7 @@ class EngineLoad(Struct, frozen=True, kw_only=True):
     max_adapters: int | None = None
     asleep: bool = False  # it has put its weights away, and would hang on a request
     steps: float | None = None  # a counter that moves whenever the engine generates
+    is_step_a_token: bool = False  # each step gives every running request a token
 
 
 @dataclass(eq=False, slots=True)

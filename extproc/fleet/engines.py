@@ -28,6 +28,7 @@ class Engine(Struct, frozen=True):
     adapters: str = ""
     awake: tuple[str, ...] = ()  # a metric, and the label of its series that is 0 while the engine sleeps
     steps: str = ""  # a counter that moves at each step of generating, and not only when a request ends
+    steps_sum_requests: bool = False  # that counter adds up all requests' tokens
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
     running_counts: Literal["usage", "timings"] | None = (
         "usage"  # the member that every event has, on request
@@ -58,6 +59,7 @@ ENGINES = (
         "sglang:num_running_reqs",
         cache_use=("sglang:token_usage",),
         steps="sglang:realtime_tokens_total",
+        steps_sum_requests=True,
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
         priority_header="x-override-priority",
@@ -113,6 +115,7 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
                 max_adapters=max_adapters,
                 asleep=_is_asleep(page, engine),
                 steps=sum(steps) if steps else None,
+                is_step_a_token=len(steps) == 1 and not engine.steps_sum_requests,
             )
     return None
 

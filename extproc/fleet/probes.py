@@ -130,7 +130,7 @@ class Prober:
         endpoint.engine = engine or endpoint.engine
         endpoint.load = load
         if load and load.steps is not None:
-            endpoint.progress.note_reading(load.read_at, load.steps, load.cache_use)
+            endpoint.progress.note_reading(load.read_at, load.steps, load.cache_use, load.is_step_a_token)
         if endpoint in self._schedules:
             self._schedules[endpoint][1].last = time.monotonic()
         if endpoint.asleep != was_asleep:

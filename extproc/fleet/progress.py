@@ -1,8 +1,11 @@
 """Evidence that a server is getting work done, which tells one that hangs from one that is slow."""
 
 import math
+from collections import deque
 
 _MAX_READING_AGE_SECONDS = 5
+_READINGS_KEPT = 64
+_MIN_SECONDS_TO_TIME = 1
 
 
 class Progress:
@@ -14,6 +17,7 @@ class Progress:
         self._reading: tuple[float, float | None] | None = None
         self._first_read_at = math.inf
         self._read_at = -math.inf
+        self._token_steps: deque[tuple[float, float]] = deque(maxlen=_READINGS_KEPT)  # time and count
 
     def note_sent(self, now: float) -> None:
         self._owed_since = min(self._owed_since, now)
@@ -24,7 +28,9 @@ class Progress:
         if is_work:
             self.worked_at = max(self.worked_at, now)
 
-    def note_reading(self, read_at: float, steps: float, cache_use: float | None) -> None:
+    def note_reading(
+        self, read_at: float, steps: float, cache_use: float | None, is_step_a_token: bool
+    ) -> None:
         """The cache's use is watched too, since vLLM counts no step for a chunk of a long prefill."""
         if self._reading is None:
             self._first_read_at = read_at
@@ -32,6 +38,17 @@ class Progress:
             self.note_response(read_at, is_work=True)
         self._reading = (steps, cache_use)
         self._read_at = read_at
+        if is_step_a_token:
+            self._token_steps.append((read_at, steps))
+
+    def steps_per_second(self, start: float, end: float) -> float | None:
+        """How fast the engine generated for each running request in that time, if its readings show that."""
+        readings = [reading for reading in self._token_steps if start <= reading[0] <= end]
+        if not readings:
+            return None
+        seconds = readings[-1][0] - readings[0][0]
+        steps = readings[-1][1] - readings[0][1]
+        return steps / seconds if seconds >= _MIN_SECONDS_TO_TIME and steps > 0 else None
 
     def seconds_stalled(self, sent_at: float, now: float) -> float | None:
         """How long the engine is known to have taken no step while it had a request.

@@ -5,6 +5,7 @@ tenants, each of whom has one vote on a rate however much it sends. A hold borro
 counts the starting rate as a vote too, so no tenant alone can move another's.
 """
 
+import math
 from array import array
 from collections.abc import Sequence
 from operator import mul
@@ -12,6 +13,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from extproc.formats.prompt_size import PROMPT_FEATURES, PromptSize
+from extproc.formats.text_features import TEXT_FEATURES
 
 
 class _Start(NamedTuple):
@@ -76,17 +78,20 @@ _SHARED_STEP = 0.1
 
 
 class _SharedRates:
-    """The tenants' votes on one model's rates. Each list is replaced, never changed."""
+    """The tenants' votes on one model's rates. A list of rates is replaced, never changed."""
 
     def __init__(self) -> None:
         self.seen = _START_RATES  # the median vote
         self.agreed = _START_RATES  # what most votes, and so at least two tenants, bear out
         self.floors = list(map(mul, _START_RATES, _FLOORS))
+        self.unknown_spreads = [_STARTS[name].spread for name in TEXT_FEATURES]  # 0 once a rate has a vote
         self._votes: list[dict[str, float]] = [{} for _ in PROMPT_FEATURES]
 
     def vote(self, tenant: str, feature: int, rate: float) -> None:
         start = _START_RATES[feature]
         votes = self._votes[feature]
+        if feature < len(self.unknown_spreads):
+            self.unknown_spreads[feature] = 0
         votes.pop(tenant, None)
         votes[tenant] = max(rate, start / 4)
         if len(votes) > MAX_VOTES:
@@ -170,6 +175,10 @@ class TokenRates:
     def tokens_to_bill(self, tenant: str, model: str, size: PromptSize) -> int:
         shared = self._shared.get(model, self._unlearned)
         return self._estimate(tenant, model, size, shared.agreed, shared.floors)
+
+    def doubt_in_tokens(self, model: str, size: PromptSize) -> float:
+        """The standard deviation that comes of kinds of text for which this model has had no count yet."""
+        return math.hypot(*map(mul, self._shared.get(model, self._unlearned).unknown_spreads, size.counts))
 
     def learn(self, tenant: str, model: str, size: PromptSize, held: int, reported: int) -> None:
         """Takes a prompt, what `tokens_to_hold` gave for it, and what the server counted."""

@@ -125,6 +125,7 @@ class WireLoad(Struct, frozen=True, kw_only=True):
     max_adapters: int | None = None
     asleep: bool = False
     steps: float | None = None
+    is_step_a_token: bool = False
 
     @classmethod
     def of(cls, load: EngineLoad, now: float) -> Self:

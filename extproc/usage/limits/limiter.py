@@ -98,11 +98,13 @@ class Limiter:
         *,
         open_ended: bool,
         requests: int = 1,
+        margin: int = 0,
     ) -> LimitReservation:
         """Raises Refusal if a limit is reached. If it raises or is cancelled, nothing stays reserved.
 
         `open_ended` means that the request sets no limit on its output. It then holds the default that is in
         its estimate, but only its prompt needs to fit. `requests` is what it takes of a limit on requests.
+        `margin` is more tokens to hold, at the estimate's mean price. They need not fit either.
         """
         tenant = principal.tenant
         # A prompt that names no model may be answered by any.
@@ -116,6 +118,9 @@ class Limiter:
         needs = amounts | {"tokens": max(1, estimate.total)}
         if open_ended:
             needs |= {"tokens": estimate.input + 1, "spend": min(estimated_cost, 1)}
+        if margin:
+            amounts["tokens"] += margin
+            amounts["spend"] += estimated_cost * margin // max(1, estimate.total)
 
         if self._restorer and self._restorer.is_behind:
             may_refuse = [each.scope for each in limits if needs[each.scope.kind] and not each.report_only]

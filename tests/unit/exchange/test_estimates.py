@@ -33,11 +33,11 @@ async def teach_speed(rig, key=KEY, speed=SPEED):
     await answer(envoy, reply(PROMPT_ESTIMATE, speed))
 
 
-async def work(rig, seconds, steps_per_second):
+async def work(rig, seconds, steps_per_second, is_step_a_token=False):
     """Time passes, and the pod's count of steps is read four times a second."""
     for _ in range(int(seconds * 4)):
         await rig.advance(0.25)
-        rig.read_steps(POD, steps_per_second / 4)
+        rig.read_steps(POD, steps_per_second / 4, is_step_a_token)
 
 
 async def leave(rig, envoy):
@@ -60,6 +60,28 @@ async def test_an_unstreamed_hang_up_pays_for_the_time_that_the_pod_worked(field
         await work(rig, 3, SPEED)
         assert await leave(rig, envoy) == estimated(output)
         assert rig.charged["requests"] == 2
+
+
+@pytest.mark.parametrize("speed", [20, 400])
+async def test_the_pods_own_steps_outrank_the_speed_of_earlier_replies(speed):
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat())
+        await work(rig, 3, speed, is_step_a_token=True)
+        assert await leave(rig, envoy) == estimated(3 * speed)
+
+
+async def test_a_burst_in_a_script_that_the_model_has_never_counted_stays_near_its_limit():
+    real_tokens = 1100  # SmolLM2 takes about two for a character
+    chinese = chat(messages=[{"role": "user", "content": "今天早上我们在河边散步" * 50}], max_tokens=1)
+    tenants = [
+        tenant("acme", {"tokens": 10_000, "per": "day"}),
+        tenant("small", {"tokens": 500, "per": "day"}),
+    ]
+    async with running({"tenants": tenants}) as rig:
+        admitted = sum([bool((await send(rig, chinese)).upstream.body) for _ in range(50)])
+        assert 7000 < admitted * real_tokens < 13_000
+        assert (await send(rig, chinese, signed("small"))).upstream.body  # the margin alone refuses nothing
 
 
 async def test_hanging_up_before_any_reading_of_the_pod_is_not_free():

@@ -25,10 +25,20 @@ def test_real_pages(newline):
     def captured(name):
         return read_load((CAPTURES / name).read_bytes().replace(b"\n", newline), 0)
 
-    busy = load(waiting=4, running=2, cache_use=0.016574585635359074, cache_tokens=5824, steps=657)
+    busy = load(
+        waiting=4,
+        running=2,
+        cache_use=0.016574585635359074,
+        cache_tokens=5824,
+        steps=657,
+        is_step_a_token=True,
+    )
     assert captured("vllm/metrics-busy.txt") == ("vllm", busy)
     assert captured("vllm/metrics-idle.txt")[1].waiting == 0
-    assert captured("llama.cpp/metrics-busy.txt") == ("llama.cpp", load(waiting=4, running=2, steps=686))
+    assert captured("llama.cpp/metrics-busy.txt") == (
+        "llama.cpp",
+        load(waiting=4, running=2, steps=686, is_step_a_token=True),
+    )
 
 
 @pytest.mark.parametrize(
