@@ -67,7 +67,8 @@ class Estimate:
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, output.text())
         if self._parsed.echoes_prompt and not is_stream:
             tokens -= self.input_tokens() * self._parsed.choices_per_prompt
-        return self._capped(max(tokens, output.pieces))
+        # Most pieces are one token, so their count is the better figure unless the text says otherwise.
+        return self._capped(tokens if tokens > output.pieces * (1 + USUAL_ERROR) + 1 else output.pieces)
 
     def usage_without_output(self, progress: Progress, sent_at: float, now: float) -> Usage | None:
         """For a request that ended before its server sent any output. None if the server had hung."""
