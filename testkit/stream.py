@@ -52,7 +52,7 @@ _TICK_SECONDS = 0.025
 _UNIX_TIME = 1_800_000_000  # the start of an hour, so that no test meets the end of a limit's window
 _FAULT_SITES = {
     "identify": "extproc.tenants.directory.TenantDirectory.identify",
-    "parse": "extproc.exchange.pipeline.read_request",
+    "parse": "extproc.exchange.reading.read_request",
     "reserve": "extproc.usage.limits.Limiter.reserve",
     "pick": "extproc.routing.router.Router.place",
     "rewrite": "extproc.exchange.pipeline.rewrite_body",
@@ -195,6 +195,10 @@ class Rig:
             endpoint.models = {model: {"id": model, **card} for model in pods[endpoint.address]}
             endpoint.engine = self._engine
             endpoint.probed = True
+        self._fleet.changed()
+
+    def set_cards(self, address, *cards):
+        self._fleet.at(address).models = {card["id"]: card for card in cards}
         self._fleet.changed()
 
     def read_steps(self, address, more_steps, is_step_a_token):

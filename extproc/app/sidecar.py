@@ -31,6 +31,7 @@ from extproc.app.tenants import add_tenant_routes, build_tenant_sources
 from extproc.config import LiveConfig
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.body_budget import BodyBudget
+from extproc.envoy.requirements import WEBSOCKET_PATH
 from extproc.envoy.service import ProcessorServer
 from extproc.envoy.stream import serve_stream
 from extproc.exchange.outcomes import OutcomeBus
@@ -41,7 +42,7 @@ from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import Labels
 from extproc.usage.ledger import LedgerEntryBuilder
 from extproc.web.admin import admin_app
-from extproc.web.errors import refusals_as_json
+from extproc.web.errors import refusals_as_json, refuse_websocket
 
 POLL_SECONDS = 0.02
 
@@ -74,6 +75,7 @@ class Sidecar:
         context.lifecycle.at_stop(self._flush_outcomes)
         pipeline = build_pipeline(context, limiter, router, admission)
         add_batches(context, database, pipeline, entry_builder)
+        context.api.add_routes([web.get(WEBSOCKET_PATH, refuse_websocket)])
         budget = BodyBudget(config)
         self._processor = ProcessorServer(partial(serve_stream, pipeline=pipeline, budget=budget))
         add_self_metrics(context, logs, budget)

@@ -16,7 +16,10 @@ from extproc.formats.apis import canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson, fields, small_value
 from extproc.formats.request import ParsedRequest, read_request
 
-ENDPOINTS = ("/v1/responses", "/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+ENDPOINTS = (
+    *("/v1/responses", "/v1/chat/completions", "/v1/completions"),
+    *("/v1/embeddings", "/v1/rerank", "/v1/score"),
+)
 MAX_LINES = 50_000
 MAX_INPUT_BYTES = 200 * MIB
 MAX_ID_LENGTH = 512
@@ -29,6 +32,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_APIS = [find_api("POST", endpoint) for endpoint in ENDPOINTS]
 _NOT_BLANK = re.compile(rb"\S[^\n]*")
 # Prompts are compared at these lengths, from 32 bytes to about 200 kB.
 _PREFIX_LENGTHS = [int(32 * 1.25**step) for step in range(40)]
@@ -145,7 +149,10 @@ class InputReader:
             raise _missing("method" if method is None else "url")
         if not isinstance(method, str) or method.upper() != "POST":
             raise BadInput("invalid_method", "`method` must be POST.")
-        if not isinstance(url, str) or find_api("POST", canonical_path(url)) != self._api:
+        api = find_api("POST", canonical_path(url)) if isinstance(url, str) else None
+        if api not in _APIS:
+            raise BadInput("mismatched_url", f"`url` must be one that batches take: {', '.join(ENDPOINTS)}.")
+        if api != self._api:
             raise BadInput("mismatched_url", f"`url` must be the batch's endpoint, {self._endpoint}.")
 
 

@@ -33,6 +33,8 @@ PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")]
 TenantName = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,128}\Z")]
 LabelName = Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,62}\Z")]
 LabelValue = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{0,256}\Z")]
+# As a browser sends it, with no path. `*` is any origin, and `*.` any subdomain.
+Origin = Annotated[str, Meta(pattern=r"^(\*|https?://(\*\.)?[a-z0-9-]+(\.[a-z0-9-]+)*(:[0-9]{1,5})?)\Z")]
 AuthMode = Literal["keys", "header", "none"]
 # Capitals only, so that a key pasted in place of its variable's name is refused, and never printed.
 VariableName = Annotated[str, Meta(pattern=r"^[A-Z_][A-Z0-9_]{0,127}\Z")]
@@ -176,15 +178,16 @@ class Alias(Section, frozen=True):
 
 
 class Price(Section, frozen=True):
-    """Currency units for a million tokens."""
+    """Currency units for a million tokens, and for one second of audio."""
 
     model: Name
     input: Decimal = Decimal(0)
     output: Decimal = Decimal(0)
     cached_input: Decimal | None = None
+    audio_second: Decimal | None = None
 
     def __post_init__(self) -> None:
-        _require_amounts(self.input, self.output, self.cached_input)
+        _require_amounts(self.input, self.output, self.cached_input, self.audio_second)
 
 
 class Limit(Section, frozen=True, omit_defaults=True):
@@ -283,6 +286,10 @@ class Tenant(NamedTenant, frozen=True):
     def full_keys(self) -> tuple[Key, ...]:
         """`keys`, where a hash may stand alone, all in the long form."""
         return tuple(Key(key) if isinstance(key, str) else key for key in self.keys)
+
+
+class Cors(Section, frozen=True):
+    origins: Annotated[tuple[Origin, ...], Meta(max_length=64)] = ()
 
 
 class Requests(Section, frozen=True):
@@ -387,6 +394,7 @@ class Config(Section, frozen=True):
     record_bodies: bool = False
     upstream_api_key: Annotated[str, Meta(pattern=r"^[ -~]+\Z")] | None = None
 
+    cors: Cors = Cors()
     requests: Requests = Requests()
     routing: Routing = Routing()
     admission: Admission = Admission()

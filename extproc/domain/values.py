@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 Result = Literal["ok", "client_error", "server_error", "rejected", "aborted"]
 
@@ -19,6 +19,7 @@ class Usage(Struct, frozen=True, gc=False):
     cached_input: int | None = None
     reasoning: int | None = None
     source: Literal["reported", "estimated"] = "reported"
+    audio_seconds: int | UnsetType = UNSET  # of an uploaded recording; left out of JSON for other requests
 
     @property
     def total(self) -> int:

@@ -9,11 +9,17 @@ from dataclasses import dataclass
 from extproc.config.schema import Config, Provider
 from extproc.domain.batches import API_PREFIXES
 from extproc.envoy.messages import LB_NAMESPACE, USAGE_NAMESPACE
-from extproc.exchange.headers import DESTINATION, OWNED, POOL, REQUEST_ID, TENANT
+from extproc.exchange.headers import CLIENT_REQUEST_ID, DESTINATION, OWNED, POOL, REQUEST_ID, TENANT
 
 # On top of the longest wait that the config allows, so that our answer comes before Envoy's.
 TIMEOUT_MARGIN_SECONDS = 10
 MIN_STREAM_IDLE_SECONDS = 900
+CORS_METHODS = ("GET", "POST", "DELETE")
+CORS_MAX_AGE_SECONDS = 7200  # the most that Chromium honours
+# Codex tries a WebSocket here first. Envoy's own answer would be 403, and only 426 makes it turn to HTTP.
+WEBSOCKET_PATH = "/v1/responses"
+# Set before Envoy replaces `x-request-id`, unless the client has set it.
+COPIED_REQUEST_ID = (CLIENT_REQUEST_ID, f"%REQ({REQUEST_ID})%")
 
 # What Envoy, a proxy before it or the sidecar adds to a request. An HTTPRoute can remove 16 headers at most,
 # which leaves room for the tenant header.
@@ -50,6 +56,7 @@ class EnvoyRequirements:
     request_buffer_bytes: int
     stripped_from_clients: tuple[str, ...]
     kept_from_providers: tuple[str, ...]
+    cors_origins: tuple[str, ...]
     pools: UpstreamRequirements
     # The connect timeout covers the TLS handshake. Load balancers commonly close idle connections at 60 s.
     providers: UpstreamRequirements = UpstreamRequirements(5, 50, _UNSENT)
@@ -75,6 +82,7 @@ class EnvoyRequirements:
             request_buffer_bytes=config.requests.max_body_bytes,
             stripped_from_clients=tuple(dict.fromkeys([*OWNED, *tenant_header])),
             kept_from_providers=tuple(dict.fromkeys([*_KEPT_FROM_PROVIDERS, *tenant_header])),
+            cors_origins=config.cors.origins,
             pools=UpstreamRequirements(
                 connect_seconds=1,
                 connection_idle_seconds=4,  # vLLM closes at 5 s

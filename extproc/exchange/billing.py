@@ -4,7 +4,7 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Usage
 from extproc.fleet.catalog import Catalog
 from extproc.usage.generation_speeds import GenerationSpeeds
-from extproc.usage.prices import cost_of
+from extproc.usage.prices import cost_of, price_of
 from extproc.usage.token_rates import TokenRates
 
 
@@ -24,6 +24,10 @@ class Billing:
     def base_model(self, model: str) -> str:
         """An adapter has its parent's tokenizer, and about its speed."""
         return self._catalog.parent_of(model) or model
+
+    def is_priced_by_second(self, model: str) -> bool:
+        price = price_of(model, self._config.current, self._catalog)
+        return price is not None and price.audio_second is not None
 
     def cost_to_reserve(self, usage: Usage, model: str) -> int:
         """A request that names no model is billed for the one that answers, which may be the dearest."""

@@ -5,6 +5,9 @@ docs/metering.md gives the rules, and their reasons.
 
 import math
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from extproc.domain.values import Outcome, Request, Usage
 from extproc.exchange.billing import Billing
 from extproc.fleet.progress import Progress
@@ -24,6 +27,8 @@ MIN_SILENT_SECONDS = 1
 # A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
 MARGIN_DEVIATIONS = 1.5
 USUAL_ERROR = 0.25
+# Whisper writes at most 448 tokens for 30 seconds, so a transcript shows up a file that claims to be shorter.
+MAX_TOKENS_PER_AUDIO_SECOND = 15
 
 
 class Estimate:
@@ -38,18 +43,27 @@ class Estimate:
         self._parsed = parsed
         self._tenant = request.tenant
         self._model = billing.base_model(request.served_model)
+        self._served_model = request.served_model
         self._history_tokens = history_tokens
+        self._audio_seconds = parsed.audio_seconds or UNSET
         # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
         self.prompt_tokens = history_tokens + billing.rates.tokens_to_hold(
             self._tenant, self._model, parsed.size
         )
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether nothing bounds what the request may use. A recording's length does."""
+        return self._api.generates_text and not (self._parsed.max_tokens or self._audio_seconds)
+
     def usage_to_reserve(self) -> Usage:
         """The prompt, and all the output that the request allows."""
         max_tokens = self._parsed.max_tokens or self._billing.default_max_tokens
+        if self._audio_seconds:
+            max_tokens = min(max_tokens, self._audio_seconds * MAX_TOKENS_PER_AUDIO_SECOND)
         input_tokens = self.prompt_tokens if self._api.billed else 0
         output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
-        return Usage(input_tokens, output_tokens, source="estimated")
+        return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
 
     def margin_to_reserve(self) -> int:
         """More input tokens to hold, for a prompt unlike any that the model has counted."""
@@ -90,7 +104,16 @@ class Estimate:
         input_tokens = self.input_tokens()
         steps = max(0, round(seconds * speed - input_tokens / USUAL_PREFILL_SPEEDUP))
         output_tokens = self._capped(steps * self._parsed.choices) if self._api.generates_text else 0
-        return Usage(input_tokens, output_tokens, source="estimated")
+        return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
+
+    def with_audio(self, usage: Usage) -> Usage:
+        """Adds the recording's length, unless the server has reported that, or the tokens that are priced."""
+        if not self._audio_seconds or usage.audio_seconds:
+            return usage
+        if usage.source == "reported" and not self._billing.is_priced_by_second(self._served_model):
+            return usage
+        seconds = max(self._audio_seconds, usage.output // MAX_TOKENS_PER_AUDIO_SECOND)
+        return replace(usage, audio_seconds=seconds, source="estimated")
 
     def with_silent_output(self, usage: Usage, seconds: float) -> Usage:
         """Adds what a stream's server generated without sending it: hidden reasoning, or a tool's call."""
@@ -99,12 +122,12 @@ class Estimate:
         output = self._capped(usage.output + round(seconds * self._speed()) * self._parsed.choices)
         if output <= usage.output:
             return usage
-        return Usage(usage.input, output, usage.cached_input, usage.reasoning, "estimated")
+        return replace(usage, output=output, source="estimated")
 
     def learn(self, outcome: Outcome, seconds: float) -> None:
         """`seconds` is how long the server had the request."""
         usage = outcome.usage
-        if outcome.result != "ok" or usage is None or usage.source != "reported":
+        if outcome.result != "ok" or usage is None or usage.source != "reported" or self._audio_seconds:
             return
         self._billing.speeds.learn(self._tenant, self._model, usage, self._parsed.choices, seconds)
         # Servers differ in how they count several choices, and in how much of a history they keep.

@@ -89,12 +89,12 @@ class Exchange:
         self.path = canonical_path(target)
         self.api, self.path_id = find_api(method, self.path)
         self.request = _describe(method, self.path, self.api, headers, batch)
-        is_opaque = "content-encoding" in headers or "multipart/" in headers.get("content-type", "")
-        self.needs_json = self.api.takes_json and (config.enforcing or not is_opaque)
+        self.content_type = headers.get("content-type", "")
+        self.content_encoding = headers.get("content-encoding", "")
+        self.is_from_anthropic_sdk = "anthropic-version" in headers
         self.engine_controls = find_in_head(target, headers) if config.enforcing else ()
         self._arrived_at = clock()
-        # Only a provider's request is built from these, and they may hold the client's key.
-        self.query = target.partition("?")[2] if config.providers else ""
+        self.query = target.partition("?")[2]  # it may hold the client's key, so it goes once it is sent
         self.header_names = tuple(headers) if config.providers else ()
         self.deadline = self._deadline_for_all()
 
@@ -126,7 +126,7 @@ class Exchange:
     def model(self) -> str:
         """The served model, or else the one that the response names, or that the server has by default."""
         named = self.request.served_model or (self._response.parser.model if self._response else "")
-        return named or (self.placement.default_model if self.api.kind == "inference" else "")
+        return named or (self.placement.default_model if self.api.runs_model else "")
 
     @property
     def estimate(self) -> Estimate:
@@ -154,8 +154,9 @@ class Exchange:
         self.principal = principal
         self.request = replace(self.request, tenant=principal.tenant, key_name=principal.key_name)
 
-    def note_body(self, body: bytes) -> None:
-        self.request = replace(self.request, body_bytes=len(body))
+    def note_body(self, body: bytes, size: int) -> None:
+        """`body` is what to show of it, which for a form is its fields."""
+        self.request = replace(self.request, body_bytes=size)
         if self.config.record_bodies and not self._is_announced:
             self._body_to_announce = body
         if self.config.log.text:
@@ -240,6 +241,8 @@ class Exchange:
     def response_headers(self) -> dict[str, str]:
         """Those that we add to whatever the client gets."""
         headers = {names.REQUEST_ID: self.request.id}
+        if self.is_from_anthropic_sdk:
+            headers[names.ANTHROPIC_REQUEST_ID] = self.request.id
         if self.request.served_model:
             headers[names.MODEL] = names.header_text(self.request.served_model)
         if self.request.fallback_reason:
@@ -467,7 +470,7 @@ def _describe(method: str, path: str, api: Api, headers: Mapping[str, str], batc
         tenant=UNIDENTIFIED.tenant,
         batch=batch,
         user_agent=headers.get("user-agent", "")[:256],
-        client_request_id=headers.get(names.REQUEST_ID, "")[:128],
+        client_request_id=(headers.get(names.CLIENT_REQUEST_ID) or headers.get(names.REQUEST_ID, ""))[:128],
         traceparent=headers.get("traceparent", "")[:128],
         tracestate=headers.get("tracestate", "")[:512],
     )

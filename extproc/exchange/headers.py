@@ -11,6 +11,9 @@ OWNED = (DESTINATION, POOL, TENANT)
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 REQUEST_ID = "x-request-id"
+ANTHROPIC_REQUEST_ID = "request-id"
+# Envoy replaces a client's `x-request-id`, so it is told to copy it here first. OpenAI's API has this too.
+CLIENT_REQUEST_ID = "x-client-request-id"
 MODEL = "x-extproc-model"
 FALLBACK = "x-extproc-fallback"
 ENDPOINT = "x-extproc-endpoint"

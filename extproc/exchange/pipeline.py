@@ -17,17 +17,16 @@ from extproc.exchange.models import list_models
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.providers import headers_for_provider
+from extproc.exchange.reading import excuse_unknown_model, read_body
 from extproc.exchange.resolver import Resolver
-from extproc.exchange.rewriting import HeaderChanges, rewrite_body, rewrite_headers
+from extproc.exchange.rewriting import HeaderChanges, respelled_target, rewrite_body, rewrite_headers
 from extproc.exchange.route import Route, RouteTarget
 from extproc.exchange.screening import engine_priority, screen
 from extproc.exchange.targets import TargetChooser
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.engines import HOSTED, Engine, engine_named
 from extproc.fleet.registry import Fleet
-from extproc.formats.engine_controls import drop_fields
 from extproc.formats.jsonbytes import InvalidJson
-from extproc.formats.request import read_request
 from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
 from extproc.routing.provider_health import ProviderHealth
@@ -38,6 +37,8 @@ from extproc.telemetry import Faults
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 from extproc.usage.limits import Limiter
+
+_HEALTHY = b'{"status":"ok"}'
 
 
 class Source(Protocol):
@@ -114,13 +115,15 @@ class RequestPipeline:
 
     async def run(self, exchange: Exchange, source: Source) -> Forward | LocalReply:
         """Raises Refusal, though only when steering. Most requests pass every `await` without waiting."""
+        if exchange.api.kind == "health" and exchange.mode is Mode.STEER:
+            return self._answer(exchange, _HEALTHY)
         self._identify(exchange, source)
         body = await source.read_body()
         self._parse(exchange, body)
         if exchange.mode is not Mode.STEER:
             return self._forward(exchange, source, body, None)
         if exchange.api.kind == "models":
-            return self._answer(exchange)
+            return self._answer(exchange, self._list_models(exchange))
         self._screen(exchange)
 
         exchange.begin_waiting()
@@ -137,8 +140,8 @@ class RequestPipeline:
         self, exchange: Exchange, response_is_editable: bool, body: bytes, may_edit: bool
     ) -> bytes:
         """For a body that comes after its request was sent, too late to refuse it. Gives what to send on."""
-        with suppress(InvalidJson):
-            self._read(exchange, body)
+        with suppress(Refusal, InvalidJson):
+            read_body(exchange, body, self.faults)
             if may_edit and exchange.mode is Mode.STEER:
                 exchange.aim_at(self.resolver.served_model(exchange.api, exchange.parsed.model))
             if may_edit:
@@ -162,32 +165,23 @@ class RequestPipeline:
     def _parse(self, exchange: Exchange, body: bytes | None) -> None:
         """Reads the body, and refuses what it rules out."""
         if exchange.mode is not Mode.STEER:
-            with suppress(InvalidJson):
-                self._read(exchange, body)
+            with suppress(Refusal):
+                read_body(exchange, body, self.faults)
             return
         if body is None and exchange.config.enforcing:
             raise checks.unusable_body_mode("request")
+        read_body(exchange, body, self.faults)
+        excuse_unknown_model(exchange, self.catalog)
         try:
-            self._read(exchange, body)
-            checks.check_model(self.catalog, exchange.principal, exchange.api, exchange.parsed.model, body)
+            checks.check_model(self.catalog, exchange.principal, exchange.api, exchange.parsed, body)
         except InvalidJson as error:
-            raise _invalid_json(error) from None
+            raise checks.unreadable_body(error) from None
         checks.check_fields(exchange.config, exchange.api, exchange.parsed)
 
-    def _read(self, exchange: Exchange, body: bytes | None) -> None:
-        """Raises InvalidJson if a body that must be JSON is not."""
-        if not body:
-            return
-        exchange.note_body(body)
-        try:
-            exchange.note_parsed(read_request(body, exchange.api.dialect))
-        except InvalidJson:
-            if exchange.needs_json:
-                self.faults.parse_failures["request"] += 1
-                raise
+    def _list_models(self, exchange: Exchange) -> bytes:
+        return list_models(self.catalog, exchange.principal, exchange.path_id, exchange.is_from_anthropic_sdk)
 
-    def _answer(self, exchange: Exchange) -> LocalReply:
-        body = list_models(self.catalog, exchange.principal, exchange.path_id)
+    def _answer(self, exchange: Exchange, body: bytes) -> LocalReply:
         exchange.answer(body)
         return LocalReply(body)
 
@@ -228,13 +222,12 @@ class RequestPipeline:
             return
         usage = exchange.estimate.usage_to_reserve()
         cost = self.billing.cost_to_reserve(usage, exchange.request.served_model)
-        open_ended = exchange.api.generates_text and not exchange.parsed.max_tokens
         exchange.reservation = await self.limiter.reserve(
             exchange.principal,
             exchange.request,
             usage,
             cost,
-            open_ended=open_ended,
+            open_ended=exchange.estimate.is_open_ended,
             requests=int(exchange.api.counts_as_request),
             margin=exchange.estimate.margin_to_reserve(),
         )
@@ -273,7 +266,7 @@ class RequestPipeline:
             prompt_tokens=exchange.estimate.prompt_tokens,
             max_output_tokens=parsed.max_tokens if api.generates_text else 0,
             stream=parsed.stream,
-            generates=api.kind == "inference" or (api.kind == "unknown" and bool(parsed.prompt)),
+            generates=api.runs_model or (api.kind == "unknown" and bool(parsed.prompt)),
             body_bytes=exchange.request.body_bytes,
             tenant=exchange.principal.tenant,
             priority=exchange.principal.rules.priority,
@@ -290,7 +283,7 @@ class RequestPipeline:
             try:
                 body = self._rewrite_body(exchange, body, model, source.shows_whole_response)
             except InvalidJson as error:
-                raise _invalid_json(error) from None
+                raise checks.unreadable_body(error) from None
             exchange.announce()
         headers = self._rewrite_headers(exchange, target)
         exchange.mark_forwarded()
@@ -302,24 +295,27 @@ class RequestPipeline:
                 target.provider, exchange.api, exchange.path, exchange.query, exchange.header_names
             )
         pick = exchange.placement.lease.pick if exchange.placement.lease else None
+        engine = self._engine(exchange)
         return rewrite_headers(
             exchange.principal.tenant,
             pick,
             exchange.screening,
-            self._engine(exchange),
+            engine,
+            target=respelled_target(exchange.api, exchange.path, exchange.query, engine) if pick else None,
             replaces_credentials=exchange.credentials_are_ours,
             api_key=target.api_keys.get(pick.pool) if target and pick else exchange.config.upstream_api_key,
         )
 
     def _rewrite_body(self, exchange: Exchange, body: bytes, model: str, response_is_editable: bool) -> bytes:
         body, exchange.edits = rewrite_body(
-            drop_fields(body, exchange.screening.dropped_fields),
+            body,
             exchange.api,
             exchange.parsed,
             model,
             self._engine(exchange),
             exchange.config,
             response_is_editable,
+            exchange.screening.dropped_fields,
         )
         return body
 
@@ -328,7 +324,3 @@ class RequestPipeline:
             return HOSTED
         lease = exchange.placement.lease
         return engine_named(lease.endpoint.engine if lease else self.catalog.engine_of(exchange.parsed.model))
-
-
-def _invalid_json(error: InvalidJson) -> Refusal:
-    return Refusal(400, "invalid_json", f"The request body is not valid JSON: {error}.")

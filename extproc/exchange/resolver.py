@@ -38,7 +38,7 @@ class Resolver:
     ) -> Route:
         """`response_id` is the stored response that the request reads or continues, if any."""
         owner = await self._find_owner(principal, response_id) if response_id else None
-        alias = self._catalog.alias(model) if api.takes_json else None
+        alias = self._catalog.alias(model) if api.names_model else None
         if owner and (route := self._route_to_owner(principal, api, model, alias, owner)):
             return route
         if alias is None:
@@ -57,7 +57,7 @@ class Resolver:
 
     def served_model(self, api: Api, model: str) -> str:
         """For a request that has already gone to some pod: one of its alias's targets that a pod serves."""
-        targets = _draw(self._catalog.expand(model)) if api.takes_json else ()
+        targets = _draw(self._catalog.expand(model)) if api.names_model else ()
         names = [target.model for target in targets if not target.provider]
         return min(names, key=lambda name: not self._catalog.serving(name), default=model)
 
@@ -72,7 +72,7 @@ class Resolver:
         if pinned_to and _may_serve(pinned_to, model) and (subset is None or _is_in(subset, pinned_to)):
             # No other has the conversation, so a cordon does not keep it away.
             return [pinned_to] if pinned_to.takes_requests or pinned_to.cordoned else []
-        if model and (api.takes_json or catalog.serving(model)):
+        if model and (api.names_model or catalog.serving(model)):
             endpoints = catalog.serving(model)
         elif subset is None:
             endpoints = catalog.any_endpoints()

@@ -40,6 +40,7 @@ class ResponseTracker:
         """With `edits` None the response cannot be changed at all. Its first `keep_bytes` are kept."""
         prompts = parsed.documents if api.operation == "rerank" else parsed.prompts
         self.parser = api.dialect.parser(parsed.choices_per_prompt, prompts)
+        content_type = headers.get("content-type", "").lower()
         self.has_ended = False
         self.first_chunk_at = 0.0
         self.last_chunk_at = 0.0
@@ -51,10 +52,11 @@ class ResponseTracker:
         self._parsed = parsed
         self._status = status
         self._decoder: BodyDecoder | None = None
-        self._why_unreadable = ""
+        # Raw audio may begin with any byte.
+        self._why_unreadable = "unknown_format" if content_type.startswith(("audio/", "image/")) else ""
         self._failure: Refusal | None = None  # the error with which we ended the stream
         self._final_usage: Usage | None = None
-        self._is_labelled_stream = "event-stream" in headers.get("content-type", "").lower()
+        self._is_labelled_stream = "event-stream" in content_type
         self._remaining_bytes = content_length(headers)
         self._object_end: ObjectEnd | None = None
         self._keep_bytes = keep_bytes
@@ -70,7 +72,7 @@ class ResponseTracker:
     @property
     def problem(self) -> str:
         """Why the response of an API that we know was not fully read."""
-        if self._api.kind != "inference" or self._status >= 300:
+        if self._api.kind != "inference" or self._status >= 300 or self._api.dialect.takes_audio:
             return ""
         parser = self.parser
         is_unreported = parser.saw_finish_reason and not parser.usage_reports and not parser.error
@@ -188,13 +190,13 @@ class ResponseTracker:
             return None
         parser = self.parser
         pieces = self._output.pieces if self._api.generates_text else 0
-        if not parser.usage_reports and (self._api.kind == "unknown" or (parser.error and not pieces)):
+        if not parser.usage_reports and (self._api.may_go_uncounted or (parser.error and not pieces)):
             return None
         usage = parser.usage(0, pieces)
-        if usage.source == "reported":  # as it mostly is, and then nothing need be estimated
-            return usage
-        output_tokens = self._estimate.output_tokens(self._output, self.is_event_stream)
-        return parser.usage(self._estimate.input_tokens(), output_tokens)
+        if usage.source != "reported":  # it mostly is, and then no text need be measured
+            output_tokens = self._estimate.output_tokens(self._output, self.is_event_stream)
+            usage = parser.usage(self._estimate.input_tokens(), output_tokens)
+        return self._estimate.with_audio(usage)
 
     def _choose_decoder(self, start: bytes, end: bool) -> BodyDecoder | None:
         """Goes by the first byte, since the media type may be missing or wrong."""

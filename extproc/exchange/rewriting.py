@@ -1,5 +1,8 @@
 """The changes made to a request on its way to a server. Those to the body are undone in the response."""
 
+from collections.abc import Collection
+from urllib.parse import quote
+
 from msgspec import Struct
 
 from extproc.config.schema import Config
@@ -7,8 +10,10 @@ from extproc.domain.values import Pick
 from extproc.exchange import headers as names
 from extproc.exchange.screening import Screening
 from extproc.fleet.engines import Engine
-from extproc.formats.apis import Api
+from extproc.formats.apis import Api, usual_spelling
 from extproc.formats.body_decoder import ResponseEdits
+from extproc.formats.engine_controls import drop_fields
+from extproc.formats.form_request import edit_form
 from extproc.formats.jsonbytes import InvalidJson, set_member
 from extproc.formats.request import ParsedRequest, with_model, with_stream_options
 
@@ -24,6 +29,7 @@ def rewrite_headers(
     screening: Screening,
     engine: Engine,
     *,
+    target: str | None,
     replaces_credentials: bool,
     api_key: str | None,
 ) -> HeaderChanges:
@@ -32,6 +38,8 @@ def rewrite_headers(
     removing = [*names.OWNED, "accept-encoding", *screening.dropped_headers]
     if engine.priority_header and screening.priority is not None:
         setting[engine.priority_header] = str(engine.priority_sign * screening.priority)
+    if target:
+        setting[":path"] = target
     if pick:
         setting[names.DESTINATION] = ",".join((pick.endpoint, *pick.fallbacks))
         setting[names.POOL] = pick.pool
@@ -42,6 +50,17 @@ def rewrite_headers(
     return HeaderChanges(setting, tuple(name for name in removing if name not in setting))
 
 
+def respelled_target(api: Api, path: str, query: str, engine: Engine) -> str | None:
+    """The path and query with `/v1` added or taken off, if the engine needs that.
+
+    A server that we do not recognise may have paths of its own, so it gets the client's.
+    """
+    usual = usual_spelling(api, path)
+    if usual == path or not engine.name or path in engine.own_paths:
+        return None
+    return f"{quote(usual)}?{query}" if query else quote(usual)
+
+
 def rewrite_body(
     body: bytes,
     api: Api,
@@ -50,12 +69,16 @@ def rewrite_body(
     engine: Engine,
     config: Config,
     response_is_editable: bool,
+    dropped_fields: Collection[tuple[str, ...]] = (),
 ) -> tuple[bytes, ResponseEdits]:
-    """Puts in the served name, and asks for usage. Gives the very same object if nothing changes.
+    """Drops fields, puts in the served name and asks for usage. Gives the very same object if none is due.
 
     Raises InvalidJson if the body is too irregular to take the served name or, when enforcing, our options.
     """
     alias = parsed.model if served_model != parsed.model else ""
+    if parsed.form_parts:
+        return edit_form(body, parsed, served_model, dropped_fields), ResponseEdits(alias)
+    body = drop_fields(body, dropped_fields)
     if alias:
         body = with_model(body, served_model)
     if response_is_editable and parsed.stream and api.dialect.takes_stream_options:

@@ -33,6 +33,11 @@ def context_length(endpoint: Endpoint, model: str) -> float:
     return length if type(length) is int and length > 0 else math.inf
 
 
+def _other_names(card: ModelCard) -> list[str]:
+    names = card.get("aliases")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
 class Catalog:
     """Learns served models from the endpoints' lists and the pools' settings, and aliases from the config."""
 
@@ -44,6 +49,7 @@ class Catalog:
         self._learned: dict[str, _Model] = {}
         self._serving: dict[str, list[Endpoint]] = {}
         self._shortest_context: dict[str, float] = {}
+        self._listed_names: dict[str, str] = {}  # by the other names that llama.cpp's cards give a model
         self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
         fleet.subscribe(self._on_fleet_change)
         config.subscribe(self._on_fleet_change)
@@ -65,7 +71,11 @@ class Catalog:
         return ()
 
     def knows(self, name: str) -> bool:
-        return name in self._serving or name in self._config.current.aliases or bool(self.pools_of(name))
+        return name in self._serving or self.alias(name) is not None or bool(self.pools_of(name))
+
+    def listed_name(self, name: str) -> str:
+        """The served model whose card has this among its `aliases`. Any other name is its own."""
+        return self._listed_names.get(name, name)
 
     def parent_of(self, model: str) -> str | None:
         """The base model, if this is a LoRA adapter."""
@@ -86,6 +96,8 @@ class Catalog:
         return self._shortest_context.get(model, math.inf)
 
     def alias(self, name: str) -> Alias | None:
+        if name in self._listed_names:
+            return Alias(name, (Target(self._listed_names[name]),))
         return self._config.current.aliases.get(name)
 
     def expand(self, name: str) -> Sequence[Target]:
@@ -154,3 +166,10 @@ class Catalog:
                 lost_at = self._clock() if old.lost_at is None else old.lost_at
                 learned[name] = _Model(old.card, old.pools, [], lost_at)
         self._learned = learned
+        taken = (learned, self._declared, self._config.current.aliases)
+        self._listed_names = {
+            other: name
+            for name, model in learned.items()
+            for other in _other_names(model.card)
+            if not any(other in names for names in taken)
+        }

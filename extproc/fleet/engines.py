@@ -36,6 +36,7 @@ class Engine(Struct, frozen=True):
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
     priority_header: str = ""
     priority_sign: int = 1  # -1 where a lower number goes first
+    own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
 ENGINES = (
@@ -63,6 +64,7 @@ ENGINES = (
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
         priority_header="x-override-priority",
+        own_paths=("/v1/classify",),
     ),
     Engine(
         "llama.cpp",
@@ -72,6 +74,7 @@ ENGINES = (
         steps="llamacpp:n_decode_total",
         reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
         running_counts="timings",
+        own_paths=("/completions", "/embeddings"),
     ),
     Engine(
         "tensorrt-llm",

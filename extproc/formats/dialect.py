@@ -38,6 +38,7 @@ class Dialect:
     prompt_keys: tuple[str, ...] = PROMPT_KEYS
     has_chat_template: bool = True  # the server lays the prompt out as a conversation
     binding_limit_keys: tuple[str, ...] = OUTPUT_LIMIT_KEYS  # the output limits that every server obeys
+    takes_audio: bool = False  # its form's `file` is a recording, and some of its replies have no usage
     takes_stream_options: bool = False  # its streams report usage only if `stream_options` asks
 
     # Responses.

@@ -58,7 +58,9 @@ CONTROLS = (
     Control("field", ("lora_path",), "refused", "SGLang", "runs an adapter that `model` does not name"),
     Control("field", ("lora_request",), "refused", "TensorRT-LLM",
             "runs an adapter that `model` does not name"),
-    Control("field", ("lora",), "refused", "llama.cpp", "runs an adapter that `model` does not name"),
+    Control("field", ("lora",), "refused", "llama.cpp, SGLang", "runs an adapter that `model` does not name"),
+    Control("field", ("upscaling_model_path",), "refused", "SGLang", "loads a model"),
+    Control("field", ("perf_dump_path",), "dropped", "SGLang", "writes a file on the pod"),
     Control("query", ("autoload",), "refused", "llama.cpp", "loads a model"),
     Control("field", ("custom_logit_processor",), "refused", "SGLang", "runs the client's code on the pod"),
     # What is reported as used

@@ -9,6 +9,7 @@ from msgspec import Struct
 from extproc.formats.dialect import OUTPUT_LIMIT_KEYS, Dialect
 from extproc.formats.dialects.chat import PLAIN
 from extproc.formats.engine_controls import SentControl, find_in_body
+from extproc.formats.forms import Part
 from extproc.formats.jsonbytes import (
     MAX_SMALL_VALUE_BYTES,
     InvalidJson,
@@ -54,6 +55,8 @@ class ParsedRequest(Struct, kw_only=True):
     chooses_id: bool = False  # vLLM lets a request name its own response
     engine_controls: tuple[SentControl, ...] = ()
     parameters: dict[str, Any] = {}
+    form_parts: tuple[Part, ...] = ()  # if the body is a form
+    audio_seconds: int = 0  # the length of a recording in that form
 
     @property
     def choices(self) -> int:

@@ -1,5 +1,6 @@
 """Envoy's configuration under `up`: what Envoy Gateway makes of the chart's policies."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,22 @@ import certifi
 
 from extproc.config.schema import Config, Provider
 from extproc.domain.address import join_address, split_address
-from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements, routed_providers
+from extproc.envoy.requirements import (
+    COPIED_REQUEST_ID,
+    CORS_MAX_AGE_SECONDS,
+    CORS_METHODS,
+    WEBSOCKET_PATH,
+    EnvoyRequirements,
+    UpstreamRequirements,
+    routed_providers,
+)
 from extproc.exchange import headers as names
 
 Json = dict[str, Any]
 
 EXT_PROC = "envoy.filters.http.ext_proc"
 BUFFER = "envoy.filters.http.buffer"
+CORS = "envoy.filters.http.cors"
 LISTENERS_FILE = "listeners.json"
 ROUTES_FILE = "routes.json"
 CLUSTERS_FILE = "clusters.json"
@@ -43,10 +53,12 @@ def listener(config: Config, listen: str, directory: Path) -> Json:
         merge_slashes=True,
         path_with_escaped_slashes_action="KEEP_UNCHANGED",  # SDKs send a model's slash as %2F
         server_header_transformation="PASS_THROUGH",
+        http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "gateway"},
         http2_protocol_options={"initial_stream_window_size": 65536, "max_concurrent_streams": 100},
-        early_header_mutation_extensions=[_strip_early(config, required)],
+        early_header_mutation_extensions=[_edit_early(config, required)],
         rds={"route_config_name": "gateway", "config_source": _from_file(directory / ROUTES_FILE)},
         http_filters=[
+            _extension(CORS, "filters.http.cors.v3.Cors"),  # first, so that every refusal gets its headers
             _extension(
                 BUFFER, "filters.http.buffer.v3.Buffer", max_request_bytes=required.request_buffer_bytes
             ),
@@ -69,18 +81,18 @@ def listener(config: Config, listen: str, directory: Path) -> Json:
 def route_table(config: Config) -> Json:
     """The Files and Batch API, a route for each value of the pool header, and a catch-all."""
     required = EnvoyRequirements.from_config(config)
-    routes = [_api_route(prefix) for prefix in required.api_prefixes]
+    routes = [_api_route({"path_separated_prefix": prefix}) for prefix in required.api_prefixes]
+    routes.append(_websocket_route())
     for pool in config.pools:
         routes.append({"match": _pool_header_is(pool.name), "route": _to_pool(pool.name, required)})
     routes += [_provider_route(provider, required) for provider in routed_providers(config)]
     # Every request matches this one first, and keeps it if we name no pool.
     first_pool = config.pools[0].name if config.pools else "none"
     routes.append({"match": {"prefix": "/"}, "route": _to_pool(first_pool, required)})
-    return _typed(
-        "config.route.v3.RouteConfiguration",
-        name="gateway",
-        virtual_hosts=[{"name": "gateway", "domains": ["*"], "routes": routes}],
-    )
+    host: Json = {"name": "gateway", "domains": ["*"], "routes": routes}
+    if required.cors_origins:
+        host["typed_per_filter_config"] = {CORS: _cors_policy(required.cors_origins)}
+    return _typed("config.route.v3.RouteConfiguration", name="gateway", virtual_hosts=[host])
 
 
 def clusters(
@@ -126,21 +138,43 @@ def _processor(required: EnvoyRequirements) -> Json:
     )
 
 
-def _strip_early(config: Config, required: EnvoyRequirements) -> Json:
-    """Removes a client's copies of our headers before routing, so that none can pick a pod or a provider."""
+def _edit_early(config: Config, required: EnvoyRequirements) -> Json:
+    """Removes a client's copies of our headers, so that none can pick a pod, and saves its request id."""
     # `up` has no authentication of its own, so a tenant header can only come from a proxy in front of it.
     stripped = [
         name for name in required.stripped_from_clients if name != (config.tenant_header or "").lower()
     ]
     kind = "http.early_header_mutation.header_mutation.v3.HeaderMutation"
-    return _extension("strip", kind, mutations=[{"remove": name} for name in stripped])
+    key, value = COPIED_REQUEST_ID
+    copy = {"append": {"header": {"key": key, "value": value}, "append_action": "ADD_IF_ABSENT"}}
+    return _extension("strip", kind, mutations=[*({"remove": name} for name in stripped), copy])
 
 
-def _api_route(prefix: str) -> Json:
+def _cors_policy(origins: Sequence[str]) -> Json:
+    """Keys travel in headers, so cookies are not allowed. Envoy answers `*` with the headers asked for."""
+    patterns = [".*".join(map(re.escape, origin.split("*"))) for origin in origins]
+    return _typed(
+        "extensions.filters.http.cors.v3.CorsPolicy",
+        allow_origin_string_match=[{"safe_regex": {"regex": pattern}} for pattern in patterns],
+        allow_methods=", ".join(CORS_METHODS),
+        allow_headers="*",
+        expose_headers="*",
+        max_age=str(CORS_MAX_AGE_SECONDS),
+        forward_not_matching_preflights=False,
+    )
+
+
+def _websocket_route() -> Json:
+    upgrade = {"name": "upgrade", "string_match": {"exact": "websocket"}}
+    match = {"path": WEBSOCKET_PATH, "headers": [upgrade]}
+    return _api_route(match, upgrade_configs=[{"upgrade_type": "websocket"}])
+
+
+def _api_route(match: Json, **action: Any) -> Json:
     off = _typed("config.route.v3.FilterConfig", disabled=True)
     return {
-        "match": {"path_separated_prefix": prefix},
-        "route": {"cluster": "extproc-api", "timeout": "0s"},
+        "match": match,
+        "route": {"cluster": "extproc-api", "timeout": "0s", **action},
         "typed_per_filter_config": {EXT_PROC: off, BUFFER: off},
     }
 

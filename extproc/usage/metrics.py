@@ -40,6 +40,7 @@ class UsageMetrics:
             "type",
             "source",
         )
+        self._audio = counter("extproc_audio_seconds_total", "Seconds of uploaded audio.", "source")
         self._cost = counter("extproc_cost_total", "Priced usage, in units of the configured currency.")
         self._estimate_ratio = cache(
             Histogram(
@@ -92,6 +93,8 @@ class UsageMetrics:
         for kind, count in counts.items():
             if count is not None:
                 self._tokens(model, tenant, kind, usage.source).inc(count)
+        if usage.audio_seconds:
+            self._audio(model, tenant, usage.source).inc(usage.audio_seconds)
         if outcome.cost:
             self._cost(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
         if usage.source == "reported" and usage.input >= _MIN_TOKENS_FOR_RATIO and outcome.input_estimate:

@@ -8,6 +8,10 @@ from extproc.domain.values import Refusal
 from extproc.formats.errors import openai_error
 
 
+async def refuse_websocket(_request: web.Request) -> web.Response:
+    raise Refusal(426, "websocket_not_supported", "This gateway takes no WebSocket. Send a POST instead.")
+
+
 @web.middleware
 async def refusals_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:

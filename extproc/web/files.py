@@ -19,7 +19,7 @@ from extproc.web import query
 from extproc.web.callers import caller_of
 from extproc.web.replies import Json, list_reply
 
-PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data")
+PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
 MAX_FILE_BYTES = 512 * MIB
 MAX_TRANSFERS_OF_A_TENANT = 32
 MAX_TRANSFERS = 128

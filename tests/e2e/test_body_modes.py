@@ -34,7 +34,7 @@ def in_modes(request, response, **settings):
         mode |= {"request_trailer_mode": "SEND", "response_trailer_mode": "SEND"}
         processor |= {"failure_mode_allow": False, **settings}
         # Without these, only the sidecar stands between a client's own headers and the pod.
-        del manager["early_header_mutation_extensions"], manager["http_filters"][0]
+        del manager["early_header_mutation_extensions"], manager["http_filters"][1]
 
     return adjust
 

@@ -15,7 +15,12 @@ from extproc.config.restart import RESTART_SETTINGS
 from extproc.config.schema import Config
 from extproc.doctor.objects import Installation, seconds
 from extproc.doctor.tenants import check_keys_can_exist
-from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements
+from extproc.envoy.requirements import (
+    COPIED_REQUEST_ID,
+    WEBSOCKET_PATH,
+    EnvoyRequirements,
+    UpstreamRequirements,
+)
 from extproc.exchange.headers import POOL
 from testkit.kubernetes import CHART, CommandFailed, documents, render
 from testkit.programs import ROOT
@@ -73,8 +78,11 @@ def told_by_the_chart(chart):
     backend = processor["backendSettings"]
     traffic = chart.spec("BackendTrafficPolicy")
     (batches,) = chart.spec("HTTPRoute", "llm-extproc-batches")["rules"]
+    *prefixed, websocket = batches["matches"]
+    assert websocket["path"]["value"] == WEBSOCKET_PATH
     (max_parallel,) = {*traffic["circuitBreaker"].values(), *backend["circuitBreaker"].values()}
     early = chart.spec("ClientTrafficPolicy")["headers"]["earlyRequestHeaders"]
+    assert [(each["name"], each["value"]) for each in early["addIfAbsent"]] == [COPIED_REQUEST_ID]
     (to_provider,) = chart.spec("HTTPRoute", "llm-extproc-provider-openai")["rules"]
     return {
         "providers": upstream_of(chart.spec("BackendTrafficPolicy", "llm-extproc-providers")),
@@ -89,7 +97,8 @@ def told_by_the_chart(chart):
         "max_parallel": max_parallel,
         "response_attributes": tuple(processor["processingMode"]["response"]["attributes"]),
         "writable_namespaces": tuple(processor["metadata"]["writableNamespaces"]),
-        "api_prefixes": tuple(match["path"]["value"] for match in batches["matches"]),
+        "api_prefixes": tuple(match["path"]["value"] for match in prefixed),
+        "cors_origins": tuple(chart.spec("SecurityPolicy")["cors"]["allowOrigins"]),
     }
 
 
@@ -109,7 +118,12 @@ def told_by_the_chart(chart):
     ],
 )
 def test_the_chart_tells_envoy_all_that_the_sidecar_requires(values):
-    values = {"pools": [LLAMA, QWEN], "providers": [OPENAI], **values}
+    values = {
+        "pools": [LLAMA, QWEN],
+        "providers": [OPENAI],
+        "cors": {"origins": ["https://*.a.test"]},
+        **values,
+    }
     required = dict(vars(EnvoyRequirements.from_config(parse_config(yaml.safe_dump(values).encode()))))
     del required["longest_hold_seconds"]
     assert told_by_the_chart(Chart(**VOLUME, **values)) == required

@@ -219,7 +219,7 @@ def test_a_body_is_taken_up_to_the_limit_and_is_a_413_past_it(gateway, pod):
 def test_our_own_limit_holds_where_envoys_is_higher(run, pod):
     sidecar = run(Sidecar({"pools": [pool(pod)], "requests": {"maxBodyBytes": 2000}}))
     envoy = run(
-        Envoy([sidecar], {"default": [pod.address]}, lambda manager, _: manager["http_filters"].pop(0))
+        Envoy([sidecar], {"default": [pod.address]}, lambda manager, _: manager["http_filters"].pop(1))
     )
     body = json.dumps(chat("x" * 3000)).encode()
     for content in (body, iter([body])):

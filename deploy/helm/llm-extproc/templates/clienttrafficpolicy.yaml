@@ -7,8 +7,10 @@ kind: ClientTrafficPolicy
 {{ include "extproc.metadata" (list . (include "extproc.nameIn" (list . $namespace)) $namespace) }}
 spec:
   targetRefs: [{{ include "extproc.gatewayTarget" . }}]
+  http1: {http10: {}}  # which nginx sends, unless told otherwise
   headers:
     earlyRequestHeaders:
       remove: {{ include "extproc.strippedHeaders" . }}
+      addIfAbsent: [{name: x-client-request-id, value: "%REQ(x-request-id)%"}]  # before Envoy replaces it
 {{- end }}
 {{- end }}

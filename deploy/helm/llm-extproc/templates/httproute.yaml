@@ -40,6 +40,10 @@ spec:
         {{- range .prefixes }}
         - path: {type: PathPrefix, value: {{ . }}}
         {{- end }}
+        # The sidecar answers 426, which makes Codex turn to HTTP.
+        - path: {type: Exact, value: /v1/responses}
+          method: GET
+          headers: [{type: Exact, name: upgrade, value: websocket}]
       backendRefs:
         - {name: {{ include "extproc.name" $ | quote }}, port: 8081}
       timeouts: {request: 0s}
