@@ -6,6 +6,7 @@ put together.
 
 import asyncio
 import json
+import math
 import random
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,6 +16,7 @@ from unittest.mock import patch
 import aiohttp
 from structlog.testing import capture_logs
 
+from extproc.app.overload import LAG_SAMPLE_SECONDS
 from extproc.batch.sending import AdmittedLine, Sender
 from extproc.batch.throttle import BatchThrottle
 from extproc.config import LiveConfig
@@ -25,6 +27,7 @@ from extproc.envoy.grpcio_call import PublicCall
 from extproc.envoy.stream import serve_stream
 from extproc.exchange.billing import Billing
 from extproc.exchange.outcomes import OutcomeBus
+from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.fleet.catalog import Catalog
@@ -135,6 +138,7 @@ class Rig:
             limiter=limiter,
             router=router,
             admission=admission,
+            overload=OverloadGuard(self._config, clock),
             waker=waker,
             demand=PoolDemand(self._config, waker, clock),
             providers=ProviderHealth(clock),
@@ -207,6 +211,13 @@ class Rig:
         self._fleet.at(address).progress.note_reading(
             self._clock(), self._steps[address], None, is_step_a_token
         )
+
+    async def run_late(self, seconds, *, lag, cores=0.1):
+        """For so long, every timer fires `lag` late while the process uses so many cores."""
+        elapsed = lag + LAG_SAMPLE_SECONDS
+        for _ in range(math.ceil(seconds / elapsed)):
+            await self.advance(elapsed)
+            self._pipeline.overload.note_sample(lag, elapsed, cores * elapsed)
 
     async def answer_claims(self):
         self._replicas.answer()

@@ -3,6 +3,7 @@
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
+from extproc.app.overload import build_overload_guard
 from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.pipeline import RequestPipeline
@@ -33,6 +34,7 @@ def build_pipeline(
         limiter=limiter,
         router=router,
         admission=admission,
+        overload=build_overload_guard(context),
         waker=waker,
         demand=demand,
         providers=providers,

@@ -1,16 +1,10 @@
 """The sidecar's metrics about itself."""
 
-import asyncio
-import time
-
-from prometheus_client import Histogram, ProcessCollector
+from prometheus_client import ProcessCollector
 
 from extproc.app.context import AppContext
 from extproc.envoy.body_budget import BodyBudget
 from extproc.telemetry import LogWriter, export, export_value
-
-LAG_SAMPLE_SECONDS = 0.05
-_LAG_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
 
 def add_self_metrics(context: AppContext, logs: LogWriter, budget: BodyBudget) -> None:
@@ -45,14 +39,3 @@ def add_self_metrics(context: AppContext, logs: LogWriter, budget: BodyBudget) -
         ("stage",),
         lambda: [((stage,), count) for stage, count in context.faults.internal.items()],
     )
-    lag = Histogram(
-        "extproc_event_loop_lag_seconds", "How late a timer fires.", registry=registry, buckets=_LAG_BUCKETS
-    )
-
-    async def sample_lag() -> None:
-        while True:
-            due = time.monotonic() + LAG_SAMPLE_SECONDS
-            await asyncio.sleep(LAG_SAMPLE_SECONDS)
-            lag.observe(max(0, time.monotonic() - due))
-
-    context.lifecycle.spawn(sample_lag)

@@ -20,6 +20,7 @@ DEFAULT_NAME = "default"
 ANY_MODEL = "*"  # as a price's model: every model without a price of its own
 MAX_AMOUNT = 10**6
 MAX_LABELS = 16
+MAX_TOKENS_PER_CHUNK = 32  # a stream that is abandoned has up to so many tokens that no chunk counted
 # A name, not an address: Envoy Gateway checks a certificate only against a name.
 PROVIDER_URL = r"https://([a-z0-9-]{1,63}\.)*[a-z][a-z0-9-]{0,62}(:[0-9]{1,5})?(/[A-Za-z0-9._~%:@/-]*)?"
 
@@ -300,6 +301,7 @@ class Requests(Section, frozen=True):
     continuous_usage: bool | None = None
     allow_engine_fields: tuple[Name, ...] = ()
     default_max_tokens: Positive = 1024
+    tokens_per_chunk: Literal["auto"] | Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_CHUNK)] = "auto"
 
 
 class Routing(Section, frozen=True):
@@ -314,6 +316,7 @@ class Admission(Section, frozen=True):
     max_queued_bytes: Count = 64 * MIB
     max_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 30
     overflow: Literal["send", "reject"] = "send"
+    max_lag_seconds: Annotated[float, Meta(ge=0.1, le=60)] | None = 0.25
 
 
 class Metrics(Section, frozen=True):

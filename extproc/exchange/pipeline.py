@@ -15,11 +15,18 @@ from extproc.exchange.billing import Billing
 from extproc.exchange.exchange import Exchange, Mode
 from extproc.exchange.models import list_models
 from extproc.exchange.outcomes import OutcomeBus
+from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.placement import Placement
 from extproc.exchange.providers import headers_for_provider
 from extproc.exchange.reading import excuse_unknown_model, read_body
 from extproc.exchange.resolver import Resolver
-from extproc.exchange.rewriting import HeaderChanges, respelled_target, rewrite_body, rewrite_headers
+from extproc.exchange.rewriting import (
+    HeaderChanges,
+    respelled_target,
+    rewrite_body,
+    rewrite_headers,
+    with_tokens_per_chunk,
+)
 from extproc.exchange.route import Route, RouteTarget
 from extproc.exchange.screening import engine_priority, screen
 from extproc.exchange.targets import TargetChooser
@@ -87,6 +94,7 @@ class RequestPipeline:
     limiter: Limiter
     router: Router
     admission: Admission
+    overload: OverloadGuard
     waker: PoolWaker
     demand: PoolDemand
     providers: ProviderHealth
@@ -161,6 +169,7 @@ class RequestPipeline:
         checks.check_path(exchange.config, exchange.api, exchange.path)
         if exchange.config.enforcing and not source.shows_whole_response:
             raise checks.unusable_body_mode("response")
+        self.overload.check(exchange.principal.rules.priority, batch=exchange.request.batch)
 
     def _parse(self, exchange: Exchange, body: bytes | None) -> None:
         """Reads the body, and refuses what it rules out."""
@@ -284,6 +293,7 @@ class RequestPipeline:
                 body = self._rewrite_body(exchange, body, model, source.shows_whole_response)
             except InvalidJson as error:
                 raise checks.unreadable_body(error) from None
+            body = self._ask_for_larger_chunks(exchange, body)
             exchange.announce()
         headers = self._rewrite_headers(exchange, target)
         exchange.mark_forwarded()
@@ -318,6 +328,14 @@ class RequestPipeline:
             exchange.screening.dropped_fields,
         )
         return body
+
+    def _ask_for_larger_chunks(self, exchange: Exchange, body: bytes) -> bytes:
+        if not exchange.parsed.stream or exchange.mode is not Mode.STEER:
+            return body
+        tokens = self.overload.tokens_per_chunk()
+        asking = with_tokens_per_chunk(body, exchange.api, exchange.parsed, self._engine(exchange), tokens)
+        self.overload.streams_with_larger_chunks += asking is not body
+        return asking
 
     def _engine(self, exchange: Exchange) -> Engine:
         if exchange.placement.provider:

@@ -90,6 +90,20 @@ def rewrite_body(
     return body, ResponseEdits(alias)
 
 
+def with_tokens_per_chunk(body: bytes, api: Api, parsed: ParsedRequest, engine: Engine, tokens: int) -> bytes:
+    """Gives the very same object if the engine cannot be asked, or the client has made its own choice.
+
+    A request with tools is left alone too: how a call is parsed may depend on where its text is cut.
+    """
+    can_ask = engine.takes_stream_interval and api.dialect.takes_stream_options
+    if tokens == 1 or not can_ask or parsed.sets_stream_interval or parsed.has_tools:
+        return body
+    try:
+        return set_member(body, "stream_interval", b"%d" % tokens)
+    except InvalidJson:
+        return body
+
+
 def _needs_running_counts(config: Config, engine: Engine) -> bool:
     """A server that we do not recognise may refuse the option, so only the setting itself sends it there."""
     setting = config.requests.continuous_usage

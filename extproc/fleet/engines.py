@@ -34,6 +34,7 @@ class Engine(Struct, frozen=True):
         "usage"  # the member that every event has, on request
     )
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
+    takes_stream_interval: bool = False  # the number of tokens in a chunk, in a request's body
     priority_header: str = ""
     priority_sign: int = 1  # -1 where a lower number goes first
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
@@ -50,6 +51,7 @@ ENGINES = (
         adapters="vllm:lora_requests_info",
         awake=("vllm:engine_sleep_state", 'sleep_state="awake"'),
         steps="vllm:iteration_tokens_total_count",
+        takes_stream_interval=True,
         priority_header="x-vllm-priority",
         priority_sign=-1,
     ),

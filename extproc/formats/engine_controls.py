@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Raw
 
+from extproc.config.schema import MAX_TOKENS_PER_CHUNK
 from extproc.domain.values import Refusal
 from extproc.formats.jsonbytes import (
     MAX_SMALL_VALUE_BYTES,
@@ -37,6 +38,13 @@ class Control(NamedTuple):
     effect: str
     only_dialects: tuple[str, ...] = ()
     only_value: str = ""  # for a field whose other values are harmless
+    only_above: int = 0  # for a field that is harmless as a whole number from 1 to this
+
+    def is_harmless(self, value: Raw) -> bool:
+        if self.only_above:
+            number = small_value(value)
+            return isinstance(number, int) and 1 <= number <= self.only_above
+        return bool(self.only_value) and small_value(value) != self.only_value
 
     def sent_as(self, name: str, path: tuple[str, ...]) -> "SentControl":
         return SentControl(self.place, name, path, self.action, self.effect)
@@ -74,7 +82,8 @@ CONTROLS = (
     Control("field", ("n",), "dropped", "llama.cpp", "multiplies a reply that has no choices",
             only_dialects=("responses", "messages")),
     Control("field", ("n_cmpl",), "refused", "llama.cpp", "overrides `n`"),
-    Control("field", ("stream_interval",), "dropped", "vLLM", "holds back a stream's running counts"),
+    Control("field", ("stream_interval",), "dropped", "vLLM", "holds back a stream's running counts",
+            only_above=MAX_TOKENS_PER_CHUNK),
     Control("header", ("x-conversation-id",), "dropped", "llama.cpp", "goes on generating after a hang-up"),
     Control("header", ("x-sgl-messages-stream",), "dropped", "SGLang", "changes a stream's format"),
     Control("header", ("x-body-compressed",), "dropped", "SGLang", "hides the real body from us"),
@@ -190,7 +199,7 @@ def _find_in_object(found: Mapping[str, Raw], dialect: str, outer: tuple[str, ..
     for key in sorted(_watched_keys(dialect).intersection(found)):
         path = (*outer, key)
         if control := _by_name("field", dialect).get(key):
-            if not control.only_value or small_value(found[key]) == control.only_value:
+            if not control.is_harmless(found[key]):
                 yield _sent_field(control, key, path, found[key])
         elif len(path) <= MAX_CONTAINER_DEPTH:
             try:

@@ -91,7 +91,7 @@ async def test_a_header_is_dropped(name, mode):
             r'"extra_body":{"vllm_xargs":{"\u0065c_transfer_params":1}}',
             "extra_body.vllm_xargs.ec_transfer_params",
         ),
-        ('"sampling_params":[1,{},{"stream_interval":9}]', "sampling_params.stream_interval"),
+        ('"sampling_params":[1,{},{"stream_interval":99}]', "sampling_params.stream_interval"),
         ('"vllm_xargs":{' + ",".join(f'"{key}":0' for key in range(1001)) + "}", "vllm_xargs"),
         ('"sampling_params":[' + "{}," * 30_000 + "{}]", "sampling_params"),
         (r'"padding":"max\u005flength"', "padding"),
