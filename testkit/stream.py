@@ -212,11 +212,10 @@ class Rig:
             self._clock(), self._steps[address], None, is_step_a_token
         )
 
-    async def run_late(self, seconds, *, lag, cores=0.1):
-        """For so long, every timer fires `lag` late while the process uses so many cores."""
+    def run_late(self, seconds, *, lag, cores=0.1):
+        """Reports that for so long every timer fired `lag` late, while the process used so many cores."""
         elapsed = lag + LAG_SAMPLE_SECONDS
         for _ in range(math.ceil(seconds / elapsed)):
-            await self.advance(elapsed)
             self._pipeline.overload.note_sample(lag, elapsed, cores * elapsed)
 
     async def answer_claims(self):

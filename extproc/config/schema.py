@@ -316,7 +316,7 @@ class Admission(Section, frozen=True):
     max_queued_bytes: Count = 64 * MIB
     max_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 30
     overflow: Literal["send", "reject"] = "send"
-    max_lag_seconds: Annotated[float, Meta(ge=0.1, le=60)] | None = 0.25
+    max_lag_seconds: Annotated[float, Meta(ge=0, le=60)] = 0.25
 
 
 class Metrics(Section, frozen=True):

@@ -21,7 +21,7 @@ AUTO_TOKENS_PER_CHUNK = 8
 
 
 class _Lasting:
-    """Turns on once a condition has held `seconds` longer than it has not, and off once that is worked off."""
+    """Turns on once a condition has held `seconds` longer than it has not, and off after as long without."""
 
     def __init__(self, seconds: float) -> None:
         self.is_on = False
@@ -38,7 +38,7 @@ class OverloadGuard:
     """Judges from samples of the event loop's lag. Requests that are already open are never touched."""
 
     def __init__(self, config: LiveConfig, clock: Callable[[], float]) -> None:
-        self.shed_by_priority: Counter[str] = Counter()
+        self.shed_by_priority: Counter[str] = Counter(batch=0)
         self.streams_with_larger_chunks = 0
         self._config = config
         self._clock = clock
@@ -54,7 +54,7 @@ class OverloadGuard:
     def note_sample(self, lag: float, elapsed: float, cpu_seconds: float) -> None:
         """A timer fired `lag` late, and the process used `cpu_seconds` in the `elapsed` since the last."""
         max_lag = self._config.current.admission.max_lag_seconds
-        is_overloaded = max_lag is not None and lag >= max_lag
+        is_overloaded = 0 < max_lag <= lag
         is_held_up = lag >= SHORT_LAG_SECONDS and cpu_seconds >= WORKING_CORES * elapsed
         self._lag = lag
         self._overload.note(is_overloaded, elapsed)
@@ -74,7 +74,7 @@ class OverloadGuard:
         if not self._overload.is_on:
             return
         max_lag = self._config.current.admission.max_lag_seconds
-        if max_lag is not None and self._lag >= max_lag * (1 if batch else self._patience(priority)):
+        if max_lag and self._lag >= max_lag * (1 if batch else self._patience(priority)):
             self.shed_by_priority["batch" if batch else str(priority)] += 1
             message = "The gateway is short of CPU. Try again shortly."
             raise Refusal(503, "gateway_overloaded", message, {"retry-after": "1"})

@@ -102,6 +102,10 @@ HOURS = {
         {'extproc_open_requests{instance="a"}': "0x50 stale", 'extproc_open_requests{instance="b"}': STEADY},
     ),
     "ExtprocOverloaded": (lag(prompt=900), lag(prompt=995)),
+    "ExtprocSheddingRequests": (
+        {"extproc_shed_requests_total": "_x57 1x3"},
+        {"extproc_shed_requests_total": "_x20 1x40"},
+    ),
     "ExtprocInternalFaults": (
         {"extproc_internal_faults_total": "_x57 1x3"},
         {"extproc_internal_faults_total": "_x20 1x40"},

@@ -1,5 +1,7 @@
 """Our counts against vLLM's own, on every API, with keys, prices and limits on."""
 
+import json
+
 import pytest
 
 from testkit.billing import STORY, BillingGateway, is_close, messages
@@ -47,6 +49,26 @@ def used(vllm):
 def test_a_finished_request_is_billed_what_vllm_counted(gateway, used, path, stream):
     reply = gateway.post(path, request_for(path, 16) | {"stream": stream})
     assert gateway.usage_of(reply) == (*used(), "reported")
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_larger_chunks_carry_the_same_text_and_counts(run, vllm, used, path):
+    gateway = run(BillingGateway(vllm, vllm.model, requests={"tokensPerChunk": 8}))
+
+    def pieces(reply):
+        events = (json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: {"))
+        choices = [event["choices"][0] for event in events]
+        return list(
+            filter(None, (each.get("text") or each.get("delta", {}).get("content") for each in choices))
+        )
+
+    request = request_for(path, 33) | {"stream": True}
+    reply = gateway.post(path, request)
+    assert gateway.usage_of(reply) == (*used(), "reported")
+    single = pieces(gateway.post(path, request | {"stream_interval": 1}))
+    assert (len(pieces(reply)), len(single)) == (5, 33)
+    assert pieces(reply)[0] == single[0]
+    assert "".join(pieces(reply)) == "".join(single)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])

@@ -33,7 +33,7 @@ async def interval_sent(rig, path="/v1/chat/completions", stream=True, **fields)
 async def test_a_lasting_lag_refuses_new_requests_unread_while_open_streams_go_on():
     async with running(ENFORCING) as rig:
         streaming = await sent(rig)
-        await rig.run_late(6, lag=0.3)
+        rig.run_late(6, lag=0.3)
         late = rig.open()
         await late.request_headers(KEY, path="/v1/messages")
         await streaming.respond(events())
@@ -51,14 +51,15 @@ async def test_a_lasting_lag_refuses_new_requests_unread_while_open_streams_go_o
 async def test_the_lowest_priority_is_refused_first(lag, expected):
     async with running(RANKED) as rig:
         await admitted(rig)
-        await rig.run_late(10, lag=lag)
+        rig.run_late(10, lag=lag)
         assert await admitted(rig) == expected
 
 
 async def test_a_priority_that_no_longer_sends_shields_nobody():
     async with running(RANKED) as rig:
         await admitted(rig)
-        await rig.run_late(70, lag=0.3)
+        await rig.advance(61)
+        rig.run_late(6, lag=0.3)
         envoy = rig.open()
         await envoy.request(chat(), signed("middle"))
         assert error_of(envoy.client) == SHED
@@ -66,7 +67,7 @@ async def test_a_priority_that_no_longer_sends_shields_nobody():
 
 async def test_a_batch_line_is_put_off_and_not_failed():
     async with running() as rig:
-        await rig.run_late(6, lag=0.3)
+        rig.run_late(6, lag=0.3)
         line = rig.run_line(chat())
         await rig.advance(0.1)
         assert (line.result().verdict, line.result().retryable) == (None, True)
@@ -76,24 +77,24 @@ async def test_a_batch_line_is_put_off_and_not_failed():
 async def test_being_late_now_and_then_refuses_nothing(seconds, lag):
     async with running(RANKED) as rig:
         for _ in range(3):
-            await rig.run_late(seconds, lag=lag, cores=1)
+            rig.run_late(seconds, lag=lag, cores=1)
             assert len(await admitted(rig)) == 3
-            await rig.run_late(5, lag=0.001)
+            rig.run_late(5, lag=0.001)
 
 
 async def test_requests_are_taken_as_soon_as_the_lag_is_gone_and_refused_as_soon_as_it_is_back():
     async with running(RANKED) as rig:
-        await rig.run_late(12, lag=2)
-        await rig.run_late(0.1, lag=0.01)
+        rig.run_late(12, lag=2)
+        rig.run_late(0.1, lag=0.01)
         assert len(await admitted(rig)) == 3
-        await rig.run_late(1, lag=2)
+        rig.run_late(1, lag=2)
         assert await admitted(rig) == []
 
 
-@pytest.mark.parametrize("config", [{"admission": {"maxLagSeconds": None}}, {"meterOnly": True}])
+@pytest.mark.parametrize("config", [{"admission": {"maxLagSeconds": 0}}, {"meterOnly": True}])
 async def test_refusals_can_be_turned_off(config):
     async with running(config) as rig:
-        await rig.run_late(20, lag=3)
+        rig.run_late(20, lag=3)
         assert (await sent(rig)).upstream.ended
 
 
@@ -102,17 +103,17 @@ async def test_refusals_can_be_turned_off(config):
 )
 async def test_larger_chunks_are_asked_for_only_while_cpu_is_short(lag, cores, expected):
     async with running(ENFORCING) as rig:
-        await rig.run_late(2, lag=lag, cores=cores)
+        rig.run_late(2, lag=lag, cores=cores)
         assert await interval_sent(rig) is None
-        await rig.run_late(2, lag=lag, cores=cores)
+        rig.run_late(2, lag=lag, cores=cores)
         assert await interval_sent(rig) == expected
-        await rig.run_late(4, lag=0.001)
+        rig.run_late(4, lag=0.001)
         assert await interval_sent(rig) is None
 
 
 async def test_larger_chunks_come_before_any_refusal():
     async with running(ENFORCING) as rig:
-        await rig.run_late(4, lag=0.5, cores=0.01)
+        rig.run_late(4, lag=0.5, cores=0.01)
         assert await interval_sent(rig) == 8
 
 
@@ -143,5 +144,5 @@ async def test_a_set_chunk_size_yields_to_the_clients_own(fields, expected):
 )
 async def test_chunks_are_left_alone_where_we_may_not_or_cannot_ask(config, engine):
     async with running(config, engine=engine) as rig:
-        await rig.run_late(4, lag=0.1, cores=1)
+        rig.run_late(4, lag=0.1, cores=1)
         assert await interval_sent(rig) is None

@@ -160,6 +160,18 @@ groups:
           summary: The replica {{ $labels.instance }} is short of CPU, which delays every token.
           runbook_url: docs/runbook.md#extprocoverloaded
 
+      # A priority's series is born at its first refusal, where increase() sees no change.
+      - alert: ExtprocSheddingRequests
+        expr: |
+          sum without (priority) (
+            increase(extproc_shed_requests_total[5m]) > 0
+            or (extproc_shed_requests_total unless extproc_shed_requests_total offset 5m)
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: The replica {{ $labels.instance }} is refusing requests for lack of CPU.
+          runbook_url: docs/runbook.md#extprocsheddingrequests
+
       # A stage's series is born at its first fault, where increase() sees no change.
       - alert: ExtprocInternalFaults
         expr: |
