@@ -27,7 +27,7 @@ from testkit.chat import (
 )
 from testkit.clock import until_idle
 from testkit.stream import running
-from testkit.tenants import tenant
+from testkit.tenants import signed, tenant
 
 ONE_LINE = {"batches": {"maxConcurrentLines": 1}}
 
@@ -100,6 +100,17 @@ async def test_a_line_is_aliased_sent_and_billed_like_a_live_request():
         }
         assert (attempt.counts.requests, attempt.counts.input_tokens, attempt.counts.cost) == (1, 11, 25_000)
         assert rig.charged == {"requests": 1, "tokens": 18}
+
+
+async def test_a_line_loses_its_own_priority_and_goes_behind_every_live_request():
+    config = {"tenants": [tenant("acme", priority=10**9), tenant("last", priority=-(10**9))]}
+    async with serving() as server, running(config, llama_on(server)) as rig:
+        await rig.run_line(chat(priority=-5), tenant="acme")
+        live = rig.open()
+        await live.request(chat(), signed("last"))
+        [(_, headers, body)] = server.requests
+        assert body == json.loads(chat())
+        assert int(headers["x-vllm-priority"]) > int(live.upstream.headers["x-vllm-priority"])
 
 
 async def test_a_line_is_never_streamed():
