@@ -26,6 +26,8 @@ from extproc.envoy.body_budget import BodyBudget
 from extproc.envoy.grpcio_call import PublicCall
 from extproc.envoy.stream import serve_stream
 from extproc.exchange.billing import Billing
+from extproc.exchange.dispatch import Dispatcher
+from extproc.exchange.forwarding import Forwarder
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
@@ -58,7 +60,7 @@ _FAULT_SITES = {
     "parse": "extproc.exchange.reading.read_request",
     "reserve": "extproc.usage.limits.Limiter.reserve",
     "pick": "extproc.routing.router.Router.place",
-    "rewrite": "extproc.exchange.pipeline.rewrite_body",
+    "rewrite": "extproc.exchange.forwarding.rewrite_body",
     "read response": "extproc.exchange.response_tracker.ResponseTracker.feed",
     "price": "extproc.exchange.billing.cost_of",
     "ledger": "extproc.usage.ledger.LedgerEntryBuilder.entry",
@@ -128,20 +130,27 @@ class Rig:
         builder = LedgerEntryBuilder(tenants, catalog, Labels(self._config, catalog, tenants))
         self._budget = BodyBudget(self._config)
         waker = PoolWaker(self._config, self._fleet, router)
-        self._pipeline = RequestPipeline(
-            config=self._config,
-            tenants=tenants,
+        dispatcher = Dispatcher(
             fleet=self._fleet,
             catalog=catalog,
             resolver=Resolver(self._config, self._fleet, catalog, router.responses),
-            billing=Billing(self._config, catalog),
-            limiter=limiter,
             router=router,
             admission=admission,
-            overload=OverloadGuard(self._config, clock),
             waker=waker,
             demand=PoolDemand(self._config, waker, clock),
             providers=ProviderHealth(clock),
+        )
+        overload = OverloadGuard(self._config, clock)
+        self._pipeline = RequestPipeline(
+            config=self._config,
+            clock=clock,
+            tenants=tenants,
+            catalog=catalog,
+            overload=overload,
+            billing=Billing(self._config, catalog),
+            limiter=limiter,
+            dispatcher=dispatcher,
+            forwarder=Forwarder(catalog, overload),
             outcomes=bus,
             faults=faults,
         )
@@ -154,8 +163,8 @@ class Rig:
         self.set_pods(pods)
 
     def start(self):
-        self._spawn(_every(_TICK_SECONDS, self._pipeline.admission.tick))
-        self._spawn(_every(1, self._pipeline.router.tick))
+        self._spawn(_every(_TICK_SECONDS, self._pipeline.dispatcher.admission.tick))
+        self._spawn(_every(1, self._pipeline.dispatcher.router.tick))
         self._spawn(self._throttle.run())
 
     async def close(self):
@@ -253,12 +262,14 @@ class Rig:
     def leases(self):
         """Open requests by address."""
         return {
-            endpoint.address: count for endpoint, count in self._pipeline.router.inflight().items() if count
+            endpoint.address: count
+            for endpoint, count in self._pipeline.dispatcher.router.inflight().items()
+            if count
         }
 
     @property
     def demand(self):
-        return self._pipeline.demand.by_pool()
+        return self._pipeline.dispatcher.demand.by_pool()
 
     @property
     def held(self):
@@ -267,9 +278,11 @@ class Rig:
         counts = {
             "open": pipeline.outcomes.open_requests,
             "leases": sum(self.leases.values()),
-            "load": sum(pipeline.router.status(endpoint).requests for endpoint in self._fleet.endpoints),
-            "queued": pipeline.admission.queued,
-            "queued_bytes": pipeline.admission.queued_bytes,
+            "load": sum(
+                pipeline.dispatcher.router.status(endpoint).requests for endpoint in self._fleet.endpoints
+            ),
+            "queued": pipeline.dispatcher.admission.queued,
+            "queued_bytes": pipeline.dispatcher.admission.queued_bytes,
             "reserved": sum(abs(counter.held) for counter in self._counters),
             "buffered_bytes": self._budget.reserved_bytes,
             "lines": self._throttle.lines,

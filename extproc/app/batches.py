@@ -45,7 +45,9 @@ def add_batches(
 
     files = SqlFiles(database)
     store = SqlBatches(database, keeps_ledger=config.current.ledger.enabled)
-    throttle = BatchThrottle(config, context.catalog, pipeline.router, pipeline.admission)
+    throttle = BatchThrottle(
+        config, context.catalog, pipeline.dispatcher.router, pipeline.dispatcher.admission
+    )
     sender = Sender(pipeline, context.http, throttle, entry_builder)
     runner = Runner(config, context.faults, files, store, sender)
 

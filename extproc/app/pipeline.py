@@ -6,6 +6,8 @@ from extproc.app.context import AppContext
 from extproc.app.overload import build_overload_guard
 from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
+from extproc.exchange.dispatch import Dispatcher
+from extproc.exchange.forwarding import Forwarder
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.routing.admission import Admission
@@ -24,20 +26,27 @@ def build_pipeline(
     demand = PoolDemand(context.config, waker, router.clock)
     providers = ProviderHealth(router.clock)
     _add_metrics(context, demand, providers)
-    return RequestPipeline(
-        config=context.config,
-        tenants=context.tenants,
+    dispatcher = Dispatcher(
         fleet=context.fleet,
         catalog=context.catalog,
         resolver=Resolver(context.config, context.fleet, context.catalog, router.responses),
-        billing=Billing(context.config, context.catalog),
-        limiter=limiter,
         router=router,
         admission=admission,
-        overload=build_overload_guard(context),
         waker=waker,
         demand=demand,
         providers=providers,
+    )
+    overload = build_overload_guard(context)
+    return RequestPipeline(
+        config=context.config,
+        clock=router.clock,
+        tenants=context.tenants,
+        catalog=context.catalog,
+        overload=overload,
+        billing=Billing(context.config, context.catalog),
+        limiter=limiter,
+        dispatcher=dispatcher,
+        forwarder=Forwarder(context.catalog, overload),
         outcomes=context.outcomes,
         faults=context.faults,
     )

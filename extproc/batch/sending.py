@@ -15,7 +15,8 @@ from extproc.config.schema import MIB
 from extproc.domain.batches import Batch, Line, LineResult
 from extproc.domain.values import Refusal
 from extproc.exchange.exchange import Exchange, Mode
-from extproc.exchange.pipeline import Forward, RequestPipeline
+from extproc.exchange.forwarding import Forward
+from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.jsonbytes import fields, remove_members, set_member, small_value, text
@@ -97,7 +98,7 @@ class Sender:
         wait_for_room = partial(self._wait_for_room, avoid)
         await wait_for_room([target.model for target in pipeline.catalog.expand(model) if target.weight])
         principal = pipeline.tenants.find(batch.tenant, batch.key_name)
-        if principal is None or principal.rules.suspended or not pipeline.fleet.endpoints:
+        if principal is None or principal.rules.suspended or not pipeline.dispatcher.fleet.endpoints:
             return Attempt(None, retryable=True, retry_after=1)
         source = _LineSource(principal, body, follows_stored_response, wait_for_room)
         headers = _JSON | {"x-request-id": batch.id}

@@ -14,7 +14,7 @@ from extproc.envoy.call import Replies
 from extproc.envoy.channel import Channel
 from extproc.envoy.request_body import RequestBody
 from extproc.exchange.ending import Deadline
-from extproc.exchange.pipeline import Forward
+from extproc.exchange.forwarding import Forward
 
 log = structlog.get_logger()
 

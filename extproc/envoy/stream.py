@@ -55,7 +55,7 @@ class Stream:
     ) -> None:
         self._pipeline = pipeline
         self._body_modes = read_body_modes(first)
-        self._channel = Channel(call, first, pipeline.router.clock)
+        self._channel = Channel(call, first, pipeline.clock)
         self._headers = headers = messages.read_headers(first.request_headers)
         mode = self._choose_mode(first)
         self._exchange = pipeline.open(headers.get(":method", ""), headers.get(":path", ""), headers, mode)

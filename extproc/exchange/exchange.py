@@ -6,8 +6,6 @@ The phase only moves forward, and may skip. `RequestPipeline` takes an exchange 
 opened it then hands it the response, or a refusal, and settles it on every path.
 """
 
-import os
-import time
 from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum, auto
 
@@ -15,20 +13,19 @@ import msgspec
 from msgspec.structs import replace
 
 from extproc.config.schema import Config
-from extproc.domain.values import Body, Outcome, Refusal, Request, Usage
+from extproc.domain.values import Body, Outcome, Refusal, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
-from extproc.exchange.ending import CLIENT_LEFT, DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline, Ending
+from extproc.exchange.conclusion import conclude, conclude_after_fault
+from extproc.exchange.ending import DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline
 from extproc.exchange.estimate import Estimate
-from extproc.exchange.final_usage import final_usage
+from extproc.exchange.head import RequestHead
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
 from extproc.exchange.providers import check_provider_status, without_key
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.screening import Screening
-from extproc.formats.apis import Api, canonical_path, find_api
 from extproc.formats.body_decoder import ResponseEdits
-from extproc.formats.engine_controls import find_in_head
 from extproc.formats.errors import error_for_any_sdk
 from extproc.formats.request import ParsedRequest
 from extproc.routing.stored_responses import ResponseOwner
@@ -64,9 +61,7 @@ class Exchange:
 
     def __init__(
         self,
-        method: str,
-        target: str,
-        headers: Mapping[str, str],
+        head: RequestHead,
         *,
         mode: Mode,
         batch: bool,
@@ -86,16 +81,10 @@ class Exchange:
         self._faults = faults
 
         # What is known on arrival.
-        self.path = canonical_path(target)
-        self.api, self.path_id = find_api(method, self.path)
-        self.request = _describe(method, self.path, self.api, headers, batch)
-        self.content_type = headers.get("content-type", "")
-        self.content_encoding = headers.get("content-encoding", "")
-        self.is_from_anthropic_sdk = "anthropic-version" in headers
-        self.engine_controls = find_in_head(target, headers) if config.enforcing else ()
-        self._arrived_at = clock()
-        self.query = target.partition("?")[2]  # it may hold the client's key, so it goes once it is sent
-        self.header_names = tuple(headers) if config.providers else ()
+        self.head = head
+        self.api = head.api
+        self.request = head.describe(batch=batch)
+        self.arrived_at = clock()
         self.deadline = self._deadline_for_all()
 
         # What the pipeline's steps add.
@@ -107,25 +96,25 @@ class Exchange:
         self.edits = _NO_EDITS
         self.stored_response: ResponseOwner | None = None  # of the response that it reads or continues
         self._estimate: Estimate | None = None
-        self._forwarded_at: float | None = None
+        self.forwarded_at: float | None = None
 
         # What the response adds.
-        self._response: ResponseTracker | None = None
-        self._first_token: float | None = None
+        self.response: ResponseTracker | None = None
+        self.first_token: float | None = None  # seconds after arrival
         self._is_storing = False  # the server will keep the response, whose id is still to come
-        self._refusal: Refusal | None = None
+        self.refusal: Refusal | None = None
         self._outcome: Outcome | None = None
 
         # For the recorder and the log.
         self._is_announced = False
         self._body_to_announce: bytes | None = None
-        self._logged_prompt: Body | None = None
+        self.logged_prompt: Body | None = None
         outcomes.expect()
 
     @property
     def model(self) -> str:
         """The served model, or else the one that the response names, or that the server has by default."""
-        named = self.request.served_model or (self._response.parser.model if self._response else "")
+        named = self.request.served_model or (self.response.parser.model if self.response else "")
         return named or (self.placement.default_model if self.api.runs_model else "")
 
     @property
@@ -146,7 +135,7 @@ class Exchange:
     @property
     def is_cut_off(self) -> bool:
         """Whether we ended the stream ourselves, so that what the server still sends must be dropped."""
-        return self._response is not None and self._response.is_cut_off
+        return self.response is not None and self.response.is_cut_off
 
     # The request.
 
@@ -160,7 +149,7 @@ class Exchange:
         if self.config.record_bodies and not self._is_announced:
             self._body_to_announce = body
         if self.config.log.text:
-            self._logged_prompt = Body(body[: self.config.recorder.max_body_bytes], len(body))
+            self.logged_prompt = Body(body[: self.config.recorder.max_body_bytes], len(body))
 
     def note_parsed(self, parsed: ParsedRequest) -> None:
         self.parsed = parsed
@@ -191,14 +180,14 @@ class Exchange:
 
     def mark_forwarded(self) -> None:
         self._advance(Phase.FORWARDED)
-        self._forwarded_at = self.clock()
-        self.placement.progress.note_sent(self._forwarded_at)
+        self.forwarded_at = self.clock()
+        self.placement.progress.note_sent(self.forwarded_at)
         seconds = self.config.requests.first_token_seconds
         if seconds and self.mode is Mode.STEER and self.parsed.stream and self.api.generates_text:
-            first_token = Deadline(self._forwarded_at + seconds, FIRST_TOKEN_TIMEOUT)
+            first_token = Deadline(self.forwarded_at + seconds, FIRST_TOKEN_TIMEOUT)
             if self.deadline is None or first_token.at < self.deadline.at:
                 self.deadline = first_token
-        self.query = ""
+        self.head.query = ""
         self.forget_prompt()
 
     def forget_prompt(self) -> None:
@@ -231,7 +220,7 @@ class Exchange:
         if self.api.kind == "stored_response" and self.stored_response:
             self.edits = ResponseEdits(self.stored_response.alias)
         edits = None if self.mode is Mode.OBSERVE else self.edits
-        self._response = ResponseTracker(
+        self.response = ResponseTracker(
             self.api, self.parsed, status, headers, edits, keep_bytes, self.estimate, self.clock
         )
         self.placement.progress.note_response(self.clock(), is_work=False)
@@ -241,7 +230,7 @@ class Exchange:
     def response_headers(self) -> dict[str, str]:
         """Those that we add to whatever the client gets."""
         headers = {names.REQUEST_ID: self.request.id}
-        if self.is_from_anthropic_sdk:
+        if self.head.is_from_anthropic_sdk:
             headers[names.ANTHROPIC_REQUEST_ID] = self.request.id
         if self.request.served_model:
             headers[names.MODEL] = names.header_text(self.request.served_model)
@@ -260,7 +249,7 @@ class Exchange:
 
         This runs for every token.
         """
-        response = self._response
+        response = self.response
         if response is None or self.phase is not Phase.RESPONDING:
             return b"" if self.is_cut_off else chunk
         if self.placement.provider and response.is_error:
@@ -271,7 +260,7 @@ class Exchange:
             self._faults.report("stream")
             self.end_response()
             return chunk
-        if self._first_token is None and response.first_text_at is not None:
+        if self.first_token is None and response.first_text_at is not None:
             self._note_first_token()
         if self._is_storing and response.parser.response_id:
             self._is_storing = False
@@ -288,27 +277,27 @@ class Exchange:
 
     def cut_off(self, reason: Refusal) -> bytes | None:
         """Ends a stream with an error event, and gives that. None if the response is not one that can."""
-        if self._response is None or self.phase is not Phase.RESPONDING:
+        if self.response is None or self.phase is not Phase.RESPONDING:
             return None
-        ending = self._response.cut_off(reason)
+        ending = self.response.cut_off(reason)
         if ending is not None:
             self._advance(Phase.ENDED)
         return ending
 
     def end_response(self) -> None:
         """The response has no body, or no more of it that we will be shown."""
-        if self._response and self.phase is Phase.RESPONDING:
-            self._response.end_unseen()
+        if self.response and self.phase is Phase.RESPONDING:
+            self.response.end_unseen()
             self._advance(Phase.ENDED)
 
     def usage(self) -> Usage | None:
         """What the response has used so far."""
-        return self._response.usage() if self._response else None
+        return self.response.usage() if self.response else None
 
     @property
     def usage_reports(self) -> int:
         """How many times the server has reported usage."""
-        return self._response.parser.usage_reports if self._response else 0
+        return self.response.parser.usage_reports if self.response else 0
 
     # The end.
 
@@ -316,13 +305,17 @@ class Exchange:
         """Ends the exchange with an error of ours or of Envoy's, and gives that error's body."""
         # Its traceback leads back here through frames that hold the body, a cycle that would keep both.
         refusal.__traceback__ = refusal.__context__ = None
-        self._refusal = refusal
+        self.refusal = refusal
         self.phase = max(self.phase, Phase.ENDED)
-        return self._error_body(refusal)
+        return self.error_body(refusal)
+
+    def error_body(self, refusal: Refusal) -> bytes:
+        shape = self.api.dialect.error_object if self.request.method else error_for_any_sdk
+        return msgspec.json.encode(shape(refusal))
 
     def abandon(self, reason: Refusal) -> None:
         """Settles without billing any part of a response. Does nothing to an exchange that has settled."""
-        self._response = None
+        self.response = None
         self.refuse(reason)
         self.settle()
 
@@ -333,10 +326,10 @@ class Exchange:
         self._advance(Phase.SETTLED)
         self.announce()
         try:
-            outcome = self._conclude()
+            outcome = conclude(self, self._billing)
         except Exception:  # the lease and the reservation must be released all the same
             self._faults.report("settle")
-            outcome = self._outcome_after_fault()
+            outcome = conclude_after_fault(self)
         self._outcome = outcome
         self._faults.contain(self._learn_from, outcome)
         self._faults.contain(self.placement.release, outcome)
@@ -353,11 +346,11 @@ class Exchange:
         seconds = self.config.requests.deadline_seconds
         if not seconds or self.mode is not Mode.STEER or self.request.batch:
             return None
-        return Deadline(self._arrived_at + seconds, DEADLINE_EXCEEDED)
+        return Deadline(self.arrived_at + seconds, DEADLINE_EXCEEDED)
 
     def _note_first_token(self) -> None:
         self.deadline = self._deadline_for_all()
-        self._first_token = self.clock() - self._arrived_at
+        self.first_token = self.clock() - self.arrived_at
         self.placement.progress.note_response(self.clock(), is_work=True)
         if lease := self.placement.lease:
             self._faults.contain(lease.first_token)
@@ -374,103 +367,13 @@ class Exchange:
         )
 
     def _learn_from(self, outcome: Outcome) -> None:
-        if self._response is None or outcome.usage is None:
+        """Tells the counters, the stored responses and the estimates what the response has shown."""
+        if self.response and self.response.problem:
+            self._faults.parse_failures[self.response.problem] += 1
+        if self.response is None or outcome.usage is None:
             return
         if self._is_stored and outcome.response_id:  # only now is its whole size known
-            self._remember_response(self._response)
-        if outcome.result == "ok" and self._forwarded_at is not None:
+            self._remember_response(self.response)
+        if outcome.result == "ok" and self.forwarded_at is not None:
             self.placement.progress.note_response(self.clock(), is_work=True)
-            self.estimate.learn(outcome, self.clock() - self._forwarded_at)
-
-    def _error_body(self, refusal: Refusal) -> bytes:
-        shape = self.api.dialect.error_object if self.request.method else error_for_any_sdk
-        return msgspec.json.encode(shape(refusal))
-
-    def _ending(self) -> Ending:
-        if self._refusal:
-            return Ending.of_refusal(self._refusal, was_sent=self._forwarded_at is not None)
-        return self._response.ending() if self._response else CLIENT_LEFT
-
-    def _final_usage(self, ending: Ending) -> Usage | None:
-        if self._forwarded_at is None or self.api.kind != "inference":
-            return self.usage()
-        progress = self.placement.progress
-        return final_usage(ending, self.estimate, self._response, progress, self._forwarded_at, self.clock())
-
-    def _counts_as_request(self, ending: Ending, usage: Usage | None) -> bool:
-        """Whether it uses up one of a limit on requests: not if it reached no server, or one that hung."""
-        if ending.result == "rejected" or not self.api.counts_as_request:
-            return False
-        if ending.is_broken_off:
-            return usage is not None if self.api.kind == "inference" else self._forwarded_at is not None
-        return self._response is not None
-
-    def _recorded_reply(self) -> Body | None:
-        if self._response:
-            return self._response.body()
-        if self._refusal and self.config.record_bodies:
-            body = self._error_body(self._refusal)
-            return Body(body, len(body))
-        return None
-
-    def _conclude(self) -> Outcome:
-        ending = self._ending()
-        usage = self._final_usage(ending)
-        lease = self.placement.lease
-        parser = self._response.parser if self._response else None
-        if self._response and self._response.problem:
-            self._faults.parse_failures[self._response.problem] += 1
-        return Outcome(
-            request=self.request,
-            result=ending.result,
-            status=ending.status,
-            error_type=ending.error_type,
-            error_code=ending.error_code,
-            model=self.model,
-            was_sent=self._forwarded_at is not None or self._response is not None,
-            counts_as_request=self._counts_as_request(ending, usage),
-            usage=usage,
-            input_estimate=self.estimate.prompt_tokens if usage else 0,
-            cost=self._billing.cost(usage, self.model),
-            pick=lease.pick if lease else None,
-            pool=self.placement.pool,
-            endpoint=self.placement.address,
-            response_id=parser.response_id if parser else "",
-            response_model=parser.model if parser else "",
-            finish_reasons=parser.finish_reasons_in_order() if parser else (),
-            duration=self.clock() - self._arrived_at,
-            queued=self.placement.queued_seconds,
-            first_token=self._first_token,
-            prompt=self._logged_prompt,
-            reply=self._recorded_reply(),
-        )
-
-    def _outcome_after_fault(self) -> Outcome:
-        return Outcome(
-            request=self.request,
-            result="server_error",
-            status=500,
-            error_type="server_error",
-            error_code="internal_error",
-            model=self.request.served_model,
-            was_sent=self._forwarded_at is not None,
-            counts_as_request=False,
-            duration=self.clock() - self._arrived_at,
-        )
-
-
-def _describe(method: str, path: str, api: Api, headers: Mapping[str, str], batch: bool) -> Request:
-    return Request(
-        id="req_" + os.urandom(12).hex(),
-        received_at=time.time(),
-        method=method[:16],
-        path=path[:256],
-        operation=api.operation,
-        dialect=api.dialect.name,
-        tenant=UNIDENTIFIED.tenant,
-        batch=batch,
-        user_agent=headers.get("user-agent", "")[:256],
-        client_request_id=(headers.get(names.CLIENT_REQUEST_ID) or headers.get(names.REQUEST_ID, ""))[:128],
-        traceparent=headers.get("traceparent", "")[:128],
-        tracestate=headers.get("tracestate", "")[:512],
-    )
+            self.estimate.learn(outcome, self.clock() - self.forwarded_at)

@@ -19,15 +19,15 @@ def read_body(exchange: Exchange, body: bytes | None, faults: Faults) -> None:
     api = exchange.api
     shown = body
     try:
-        if api.takes_forms and is_form(exchange.content_type):
-            parsed, shown = read_form(body, exchange.content_type, api.dialect)
+        if api.takes_forms and is_form(exchange.head.content_type):
+            parsed, shown = read_form(body, exchange.head.content_type, api.dialect)
         else:
             parsed = read_request(body, api.dialect)
         exchange.note_parsed(parsed)
     except (InvalidJson, InvalidForm) as error:
         if not _may_pass_unread(exchange):
             faults.parse_failures["request"] += 1
-            raise checks.unreadable_body(error, exchange.content_encoding) from None
+            raise checks.unreadable_body(error, exchange.head.content_encoding) from None
     finally:
         exchange.note_body(shown, len(body))
 
@@ -42,9 +42,9 @@ def excuse_unknown_model(exchange: Exchange, catalog: Catalog) -> None:
 def _may_pass_unread(exchange: Exchange) -> bool:
     if not exchange.api.names_model or _is_lenient(exchange):
         return True
-    is_opaque = bool(exchange.content_encoding) or is_form(exchange.content_type)
+    is_opaque = bool(exchange.head.content_encoding) or is_form(exchange.head.content_type)
     return is_opaque and not exchange.config.enforcing
 
 
 def _is_lenient(exchange: Exchange) -> bool:
-    return exchange.api.is_lenient and checks.is_open(exchange.config, exchange.path)
+    return exchange.api.is_lenient and checks.is_open(exchange.config, exchange.head.path)

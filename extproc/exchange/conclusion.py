@@ -1,0 +1,90 @@
+"""Works out the `Outcome` of an exchange that has ended. It only reads the exchange."""
+
+from typing import TYPE_CHECKING
+
+from extproc.domain.values import Body, Outcome, Usage
+from extproc.exchange.billing import Billing
+from extproc.exchange.ending import CLIENT_LEFT, Ending
+from extproc.exchange.final_usage import final_usage
+
+if TYPE_CHECKING:
+    from extproc.exchange.exchange import Exchange
+
+
+def conclude(exchange: "Exchange", billing: Billing) -> Outcome:
+    ending = _ending(exchange)
+    usage = _final_usage(exchange, ending)
+    lease = exchange.placement.lease
+    parser = exchange.response.parser if exchange.response else None
+    return Outcome(
+        request=exchange.request,
+        result=ending.result,
+        status=ending.status,
+        error_type=ending.error_type,
+        error_code=ending.error_code,
+        model=exchange.model,
+        was_sent=exchange.forwarded_at is not None or exchange.response is not None,
+        counts_as_request=_counts_as_request(exchange, ending, usage),
+        usage=usage,
+        input_estimate=exchange.estimate.prompt_tokens if usage else 0,
+        cost=billing.cost(usage, exchange.model),
+        pick=lease.pick if lease else None,
+        pool=exchange.placement.pool,
+        endpoint=exchange.placement.address,
+        response_id=parser.response_id if parser else "",
+        response_model=parser.model if parser else "",
+        finish_reasons=parser.finish_reasons_in_order() if parser else (),
+        duration=exchange.clock() - exchange.arrived_at,
+        queued=exchange.placement.queued_seconds,
+        first_token=exchange.first_token,
+        prompt=exchange.logged_prompt,
+        reply=_recorded_reply(exchange),
+    )
+
+
+def conclude_after_fault(exchange: "Exchange") -> Outcome:
+    """An outcome that takes no working out, for when `conclude` has failed."""
+    return Outcome(
+        request=exchange.request,
+        result="server_error",
+        status=500,
+        error_type="server_error",
+        error_code="internal_error",
+        model=exchange.request.served_model,
+        was_sent=exchange.forwarded_at is not None,
+        counts_as_request=False,
+        duration=exchange.clock() - exchange.arrived_at,
+    )
+
+
+def _ending(exchange: "Exchange") -> Ending:
+    if exchange.refusal:
+        return Ending.of_refusal(exchange.refusal, was_sent=exchange.forwarded_at is not None)
+    return exchange.response.ending() if exchange.response else CLIENT_LEFT
+
+
+def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
+    if exchange.forwarded_at is None or exchange.api.kind != "inference":
+        return exchange.usage()
+    progress = exchange.placement.progress
+    return final_usage(
+        ending, exchange.estimate, exchange.response, progress, exchange.forwarded_at, exchange.clock()
+    )
+
+
+def _counts_as_request(exchange: "Exchange", ending: Ending, usage: Usage | None) -> bool:
+    """Whether it uses up one of a limit on requests: not if it reached no server, or one that hung."""
+    if ending.result == "rejected" or not exchange.api.counts_as_request:
+        return False
+    if ending.is_broken_off:
+        return usage is not None if exchange.api.kind == "inference" else exchange.forwarded_at is not None
+    return exchange.response is not None
+
+
+def _recorded_reply(exchange: "Exchange") -> Body | None:
+    if exchange.response:
+        return exchange.response.body()
+    if exchange.refusal and exchange.config.record_bodies:
+        body = exchange.error_body(exchange.refusal)
+        return Body(body, len(body))
+    return None
