@@ -16,6 +16,8 @@ def fill(store, rows, tenants, start, days):
     """Spreads `rows` evenly over `days`. A tenant has 2 keys and 3 models; 1 row in 50 is estimated."""
     minutes = days * DAY // 60
     assert rows / minutes <= tenants, "a minute's rows must be of different tenants"
+    [(revision,)] = store.sql("SELECT version_num FROM alembic_version")
+    audio_seconds = ", r % 7" if int(revision) >= 4 else ""
     store.sql(f"""
         WITH RECURSIVE
             numbers(n) AS (SELECT CAST(0 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {rows - 1}),
@@ -25,7 +27,7 @@ def fill(store, rows, tenants, start, days):
             'model-' || ((t + r % 3) % {MODELS}), 'model-' || ((t + r % 3) % {MODELS}),
             CASE WHEN r % 101 < 2 THEN 'estimated' ELSE 'reported' END, false,
             1 + r % 9, r % 97 / 96, 100 + r % 9000, r % 100, 10 + r % 900, r % 10,
-            1000 * r, 200 * (r % 997), 1
+            1000 * r, 200 * (r % 997), 1{audio_seconds}
         FROM drawn""")
 
 

@@ -108,7 +108,7 @@ class Job:
             errors = [{"code": bad.code, "message": bad.message, "line": None}, *reader.errors]
             await _retry_while_store_down(self._store.reject, batch.id, encode(errors).decode())
             return False
-        self.batch = await _retry_while_store_down(self._store.accept, batch.id)
+        self.batch = await _retry_while_store_down(self._store.accept, batch.id, reader.model)
         return True
 
     async def _pending(self) -> AsyncIterator[list[Line]]:

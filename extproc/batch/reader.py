@@ -55,6 +55,7 @@ class InputReader:
 
     def __init__(self, endpoint: str, max_line_bytes: int) -> None:
         self.errors: list[dict[str, Any]] = []  # the first few
+        self.model: str | None = None  # which every good line so far has named
         self._endpoint = endpoint
         self._max_line_bytes = max_line_bytes
         self._api = find_api("POST", endpoint)
@@ -129,6 +130,8 @@ class InputReader:
                 self.errors.append({"code": bad.code, "message": bad.message, "line": number})
             result = error_line(number, custom_id, bad.code, bad.message)
             return Line(number, "error", number.to_bytes(4), custom_id, result)
+        is_shared = parsed.model == self.model or not self._good
+        self.model = parsed.model if parsed.model and is_shared else None
         self._good += 1
         return Line(number, "pending", _prefix_key(parsed) + number.to_bytes(4), custom_id, body)
 

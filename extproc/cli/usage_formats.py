@@ -57,13 +57,15 @@ def print_table(report: Report) -> None:
         added.remove("tenant_name")
     title = f"Usage {period}, in {report.currency.upper()}" if report.currency else f"Usage {period}"
     table = Table(*groups, title=title, min_width=len(title), box=box.SIMPLE, show_footer=len(rows) > 1)
-    for column, heading in _TABLE_HEADINGS.items():
+    has_audio = any(row["audio_seconds"] for row in rows)
+    headings = _TABLE_HEADINGS | ({"audio_seconds": "audio s"} if has_audio else {})
+    for column, heading in headings.items():
         table.add_column(heading, f"{sum(row[column] for row in rows):,}", justify="right")
     table.add_column("cost", f"{sum(Decimal(row['cost']) for row in rows):,.6f}", justify="right")
     for column in added:
         table.add_column(column)
     for row in rows:
-        numbers = [f"{row[column]:,}" for column in _TABLE_HEADINGS]
+        numbers = [f"{row[column]:,}" for column in headings]
         cost = f"{Decimal(row['cost']):,.6f}"
         table.add_row(*_printable(row, groups), *numbers, cost, *_printable(row, added))
     print_rich(table)

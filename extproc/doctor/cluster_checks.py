@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 
-from extproc.doctor import billing, policies, pools, providers, routes, tenants
+from extproc.doctor import billing, clients, policies, pools, providers, routes, tenants
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
@@ -46,6 +46,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
     yield from billing.check_file(installation)
+    yield from clients.check_admin_routes(installation)
     yield from tenants.check_keys_can_exist(installation)
 
     bindings = list(route_bindings(snapshot))
@@ -77,6 +78,8 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
         "The processor's settings": policies.check_processor(binding, processor, config),
         "Timeouts and buffers": policies.check_limits(binding, processor, config),
         "Whether clients can set our headers": policies.check_client_headers(binding, config),
+        "Whether browsers may call": clients.check_cors(binding, config),
+        "HTTP/1.0 and clients' request ids": clients.check_listener(binding),
         "When authorization runs": policies.check_authorisation(binding, processor, config),
         "Whether Envoy may call it": pools.check_network_policies(
             installation, binding.snapshot, binding.gateway

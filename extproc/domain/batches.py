@@ -51,6 +51,7 @@ class Batch(Struct, frozen=True, kw_only=True):
     endpoint: str
     input_file_id: str
     input_size: int
+    model: str | None = None  # if its valid lines all name the same one
     status: str = "validating"
     deferred: bool = False
     metadata: str | None = None  # JSON, like `errors`
@@ -153,7 +154,7 @@ class BatchStore(Protocol):
     async def add_lines(self, batch_id: str, lines: Sequence[Line]) -> None:
         """Adds lines, leaving alone those that are there already."""
 
-    async def accept(self, batch_id: str) -> Batch:
+    async def accept(self, batch_id: str, model: str | None = None) -> Batch:
         """Ends validation, once all lines have been added."""
 
     async def reject(self, batch_id: str, errors: str) -> None: ...

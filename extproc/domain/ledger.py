@@ -74,6 +74,7 @@ class Counts(NamedTuple):
     cost: int = 0  # nanos
     first_token_micros: int = 0  # the sum over `first_tokens` streams
     first_tokens: int = 0
+    audio_seconds: int = 0
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(add, self, other))

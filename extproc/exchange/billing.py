@@ -26,7 +26,7 @@ class Billing:
         return self._catalog.parent_of(model) or model
 
     def is_priced_by_second(self, model: str) -> bool:
-        price = price_of(model, self._config.current, self._catalog)
+        price = price_of(model, self._catalog.parent_of(model), self._config.current)
         return price is not None and price.audio_second is not None
 
     def cost_to_reserve(self, usage: Usage, model: str) -> int:

@@ -123,7 +123,7 @@ class SqlBatches(Tables):
             db.execute(insert_or(db, batch_lines).on_conflict_do_nothing(), values)
 
     @writes
-    def accept(self, db: Connection, batch_id: str) -> Batch:
+    def accept(self, db: Connection, batch_id: str, model: str | None = None) -> Batch:
         batch = _lock(db, batch_id)
         if not _is_unread(batch):
             return batch
@@ -131,7 +131,15 @@ class SqlBatches(Tables):
         bad = count.add_columns(func.sum(batch_lines.c.size)).where(batch_lines.c.state == "error")
         failed, size = db.execute(bad).one()
         status = _becoming("in_progress") if batch.status == "validating" else {}
-        return _change(db, batch, total=db.scalar(count), failed=failed, error_size=size or 0, **status)
+        return _change(
+            db,
+            batch,
+            model=model and storable(model),
+            total=db.scalar(count),
+            failed=failed,
+            error_size=size or 0,
+            **status,
+        )
 
     @writes
     def reject(self, db: Connection, batch_id: str, errors: str) -> None:

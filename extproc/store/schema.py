@@ -90,6 +90,7 @@ batches = Table(
     Column("input_file_id", Text, nullable=False),
     Column("deferred", Boolean, nullable=False),
     *(Column(name, Text) for name in ("metadata", "errors", "output_file_id", "error_file_id", "owner")),
+    Column("model", Text),
     *(
         Column(name, BigInteger, nullable=False)
         for name in (

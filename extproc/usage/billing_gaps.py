@@ -8,6 +8,7 @@ from typing import NamedTuple
 from extproc.config.schema import ANY_MODEL, Config
 from extproc.fleet.endpoint import Endpoint
 from extproc.usage.limits.scopes import LimitScope, scoped
+from extproc.usage.prices import price_of
 
 MAX_GAPS = 100
 # Comparing names is slow, so a likely spelling is offered only among this many.
@@ -45,6 +46,7 @@ class ServedModels(NamedTuple):
     is_complete: bool  # whether every pool's models are among them
     is_from_pods: bool = False
     open_pools: Collection[str] = ()  # those with a pod that lists no model, and so takes any name
+    by_the_second: Collection[str] = ()  # those that have reported seconds of audio, and no tokens
 
 
 def gaps_in_file(config: Config) -> list[BillingGap]:
@@ -79,6 +81,7 @@ def find_gaps(config: Config, limits: LimitsInUse, served: ServedModels) -> list
         _limits_on_no_model(config, limits, served),
         _idle_prices(config, served),
         _free_usage(config, limits, served),
+        _free_audio(config, served),
     )
     return list(islice(gaps, MAX_GAPS))
 
@@ -133,7 +136,7 @@ def _idle_prices(config: Config, served: ServedModels) -> Iterator[BillingGap]:
 def _free_usage(config: Config, limits: LimitsInUse, served: ServedModels) -> Iterator[BillingGap]:
     prices = config.prices_by_model
     if limits.has_spend and not any(
-        price.input or price.output or price.cached_input for price in config.prices
+        price.input or price.output or price.cached_input or price.audio_second for price in config.prices
     ):
         text = "A `spend` limit can never be reached, since nothing has a price."
         yield BillingGap("spend_without_prices", "prices", text, "Set `prices`.")
@@ -149,6 +152,16 @@ def _free_usage(config: Config, limits: LimitsInUse, served: ServedModels) -> It
             text = f"`{model}` has no price, so it is free, even to a tenant whose budget is spent."
             fix = f"Give it a price, which may be 0, or {_ADD_DEFAULT_PRICE}."
             yield BillingGap("model_without_price", model, text, fix, served.is_from_pods)
+
+
+def _free_audio(config: Config, served: ServedModels) -> Iterator[BillingGap]:
+    for model in sorted(served.by_the_second):
+        price = price_of(model, served.parents.get(model), config)
+        if price and price.audio_second is None:
+            text = f"`{model}` reports seconds of audio and is priced only by tokens, so it is free."
+            yield BillingGap(
+                "audio_without_price", model, text, "Give it an `audioSecond` price, which may be 0."
+            )
 
 
 def _spelling_advice(name: str, *known: Iterable[str]) -> str:

@@ -74,6 +74,7 @@ class LedgerEntryBuilder:
             cost=min(outcome.cost, MAX_COST),
             first_token_micros=round((outcome.first_token or 0) * 1e6),
             first_tokens=int(outcome.first_token is not None),
+            audio_seconds=usage.audio_seconds or 0,
         )
 
     def _model(self, name: str, was_served: bool) -> str:

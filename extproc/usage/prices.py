@@ -7,15 +7,15 @@ from extproc.fleet.catalog import Catalog
 TOKENS_PER_PRICE = 1_000_000
 
 
-def price_of(model: str, config: Config, catalog: Catalog) -> Price | None:
+def price_of(model: str, parent: str | None, config: Config) -> Price | None:
     """A model without a price has its parent's, if it is an adapter, or else the one for any model."""
     prices = config.prices_by_model
-    return prices.get(model) or prices.get(catalog.parent_of(model) or "") or prices.get(ANY_MODEL)
+    return prices.get(model) or prices.get(parent or "") or prices.get(ANY_MODEL)
 
 
 def cost_of(usage: Usage, model: str, config: Config, catalog: Catalog) -> int:
     """The cost in nanos, rounded once for the request."""
-    price = price_of(model, config, catalog)
+    price = price_of(model, catalog.parent_of(model), config)
     if price is None:
         return 0
     cached = usage.cached_input or 0

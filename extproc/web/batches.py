@@ -28,7 +28,7 @@ from extproc.web.files import find_file
 from extproc.web.replies import Json, list_reply
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
-_SHOWN = ("id", "endpoint", "status", "input_file_id", "output_file_id", "error_file_id", "deferred")
+_SHOWN = ("id", "endpoint", "model", "status", "deferred", "input_file_id", "output_file_id", "error_file_id")
 _TIMES = [name for name in Batch.__struct_fields__ if name.endswith("_at")]
 
 

@@ -21,6 +21,7 @@ from extproc.domain.ledger import (
     UsageRow,
 )
 from extproc.domain.values import NANOS_PER_UNIT
+from extproc.formats.apis import BILLED_APIS
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.report import GROUPS_HELP, MAX_GROUPS, Reports, are_groups
 from extproc.web import query
@@ -36,8 +37,12 @@ _FIELDS = {"project_id": "tenant", "api_key_id": "key_name", "user_id": None}
 _USAGE_FIELDS = _FIELDS | {"model": "model", "batch": "batch", "service_tier": None}
 _COST_FIELDS = _FIELDS | {"line_item": "model"}
 _PAGING = ("start_time", "end_time", "bucket_width", "limit", "page", "group_by")
-_EMBEDDINGS = ("embeddings", "rerank")
-_COMPLETIONS = ("chat", "text_completion", "responses", "other")
+# Each operation is on one of OpenAI's usage routes.
+_TRANSCRIPTIONS = sorted({api.operation for api in BILLED_APIS if api.dialect.takes_audio})
+_EMBEDDINGS = sorted(
+    {api.operation for api in BILLED_APIS if not (api.generates_text or api.may_go_uncounted)}
+)
+_COMPLETIONS = sorted({api.operation for api in BILLED_APIS}.difference(_TRANSCRIPTIONS, _EMBEDDINGS))
 
 
 class UsageApi:
@@ -54,6 +59,7 @@ class UsageApi:
             web.get("/usage", self.report),
             web.get("/v1/organization/usage/completions", self.completions),
             web.get("/v1/organization/usage/embeddings", self.embeddings),
+            web.get("/v1/organization/usage/audio_transcriptions", self.transcriptions),
             web.get("/v1/organization/costs", self.costs),
         ]
 
@@ -103,6 +109,16 @@ class UsageApi:
             }
 
         return await self._page(request, _WIDTHS, _USAGE_FIELDS, _EMBEDDINGS, result)
+
+    async def transcriptions(self, request: web.Request) -> web.Response:
+        def result(counts: Counts) -> Json:
+            return {
+                "object": "organization.usage.audio_transcriptions.result",
+                "num_model_requests": counts.requests,
+                "seconds": counts.audio_seconds,
+            }
+
+        return await self._page(request, _WIDTHS, _USAGE_FIELDS, _TRANSCRIPTIONS, result)
 
     async def costs(self, request: web.Request) -> web.Response:
         def result(counts: Counts) -> Json:

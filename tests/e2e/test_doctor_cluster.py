@@ -566,3 +566,21 @@ def test_missing_crds_are_named(site):
     for name in ("envoyextensionpolicies.gateway.envoyproxy.io", "httproutes.gateway.networking.k8s.io"):
         site.cluster.kubectl("delete", "crd", name)
     site.expect("Install Envoy Gateway 1.8 or later, whose CRDs are missing")
+
+
+def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_found(site):
+    def said(phrase):
+        return any(phrase in each.text for each in site.findings())
+
+    assert not (said("HTTP/1.0") or said("x-request-id") or said("/reset_prefix_cache"))
+    site.put(CLIENT, "/spec/http1", None)
+    site.put(CLIENT, "/spec/headers/earlyRequestHeaders/addIfAbsent", None)
+    assert said("HTTP/1.0") and said("x-request-id")
+
+    config = yaml.safe_load(site.get("ConfigMap")["data"]["config.yaml"])
+    origins = ["https://app.example.com"]
+    config |= {"cors": {"origins": origins}, "passthroughPaths": ["/*"]}
+    site.put("ConfigMap", "/data/config.yaml", yaml.safe_dump(config))
+    site.expect("Pages of https://app.example.com cannot", "Every tenant can call")
+    site.add("SecurityPolicy", "cors", {"targetRefs": [GATEWAY], "cors": {"allowOrigins": origins}})
+    site.expect("Every tenant can call")

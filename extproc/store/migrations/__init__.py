@@ -12,7 +12,7 @@ from sqlalchemy import Connection, func, inspect, select, text
 from extproc.domain.storage import StoreUnavailable
 from extproc.store.schema import compatibility
 
-REVISION = 3
+REVISION = 4
 _LOCK = int.from_bytes(b"extproc")
 
 log = structlog.get_logger()

@@ -121,7 +121,7 @@ def test_official_sdk_reads_usage_and_costs(shared):
 
 def add_row(store, minute, tenant, requests):
     names = f"'{tenant}', '', 'chat', 'm', 'm', 'reported', false"
-    store.sql(f"INSERT INTO usage VALUES ({minute}, {names}, {requests}, 0, 5, 0, 5, 0, 1, 0, 0)")
+    store.sql(f"INSERT INTO usage VALUES ({minute}, {names}, {requests}, 0, 5, 0, 5, 0, 1, 0, 0, 0)")
 
 
 def test_pages_cover_each_bucket_once_and_the_end_is_left_out(shared):

@@ -128,7 +128,7 @@ class TestOnPostgres:
     def store(self, postgres):
         return Store(url=postgres.new_database())
 
-    INSERT = f"INSERT INTO usage VALUES ({START}, 'slow', '', '', '', '', '', false, 1{', 0' * 8})"
+    INSERT = f"INSERT INTO usage VALUES ({START}, 'slow', '', '', '', '', '', false, 1{', 0' * 9})"
 
     async def test_write_that_commits_after_its_minute_was_rolled_up_counts(self, store, ledger):
         await ledger.add("w", 1, [entry(START)])

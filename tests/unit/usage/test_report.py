@@ -153,7 +153,7 @@ async def test_every_format_has_the_period_and_the_currency_after_what_release_1
     sidecar = ("--admin-url", api.make_url(""))
     text = await command(*sidecar, "--format", "csv")
     added = "period_start,period_end,currency,tenant_name,labels.costCentre,labels.owner"
-    assert text.splitlines()[0] == f"{RELEASE_1_COLUMNS},{added}"
+    assert text.splitlines()[0] == f"{RELEASE_1_COLUMNS},audio_seconds,{added}"
     ads, gone, *_ = (list(line.values())[-6:] for line in csv.DictReader(io.StringIO(text)))
     assert ads == ["2024-02-01T00:00Z", "2024-03-01T00:00Z", "eur", "ads", "4711", "'=1+1"]
     assert gone[-3:] == ["gone", "", ""]
