@@ -3,7 +3,7 @@ WORKDIR /src
 COPY pyproject.toml requirements.lock README.md ./
 COPY extproc extproc
 RUN python -m venv /opt/extproc
-RUN /opt/extproc/bin/pip install --no-cache-dir --constraint requirements.lock '.[tracing]'
+RUN /opt/extproc/bin/pip install --no-cache-dir --constraint requirements.lock '.[nghttp2,tracing]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/extproc /opt/extproc

@@ -2,7 +2,7 @@
 
 import grpc
 
-from extproc.envoy.service import SERVICE
+from extproc.envoy.call import SERVICE
 from extproc.envoy.wire import ext_proc_pb2 as wire
 
 

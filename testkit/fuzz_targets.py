@@ -12,6 +12,7 @@ import msgspec
 from extproc.batch.reader import BadInput, InputReader
 from extproc.config import Config, ConfigError, parse_config
 from extproc.domain.address import split_address
+from extproc.envoy.nghttp2.framing import Deframer, FramingError, prefix_of
 from extproc.exchange.rewriting import rewrite_body
 from extproc.fleet.engines import engine_named, read_load
 from extproc.formats.apis import canonical_path, find_api
@@ -97,6 +98,23 @@ def batch_input(data: bytes) -> None:
     assert results[0] == results[1]
 
 
+def grpc_framing(data: bytes) -> None:
+    """Cuts change nothing, and the messages framed again are the bytes that came."""
+    results: list[object] = []
+    for pieces in ([data], _cut_somewhere(data)):
+        deframer = Deframer()
+        try:
+            messages = [message for piece in pieces for message in deframer.feed(piece)]
+        except FramingError as error:
+            results.append(error.status)
+            continue
+        framed = b"".join(prefix_of(message) + message for message in messages)
+        assert data.startswith(framed)
+        assert deframer.is_inside_message == (framed != data)
+        results.append(messages)
+    assert results[0] == results[1]
+
+
 def metrics_page(data: bytes) -> None:
     if reading := read_load(data, 0):
         assert (reading[1].waiting or 0) >= 0
@@ -139,6 +157,7 @@ TARGETS = {
     "reply": Target(reply, _REPLIES),
     "recorded": Target(recorded, _REPLIES),
     "batch-input": Target(batch_input, [_LINE * 2, _LINE.decode().encode("utf-16")]),
+    "grpc-framing": Target(grpc_framing, [b"".join(prefix_of(each) + each for each in (b"", b"a", _LINE))]),
     "metrics-page": Target(metrics_page, _PAGES),
     "config": Target(config, [_CONFIG]),
     "names": Target(names, [b"/v1/models/a%2Fb?c", b"http://[::1]:80/v1"]),

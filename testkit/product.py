@@ -58,6 +58,7 @@ class Sidecar:
         self._temporary = tempfile.TemporaryDirectory(prefix="extproc-test-")
         self.directory = Path(self._temporary.name)
         self.config_file = self.directory / "config.yaml"
+        self._is_current = command == EXTPROC
         self.write_config(config or {})
         self._clients = []
         self._lines, self._read_to = [], 0
@@ -89,7 +90,7 @@ class Sidecar:
     def write_config(self, config):
         self.config = config
         draft = self.directory / "config.new"
-        draft.write_text(yaml.safe_dump(config))
+        draft.write_text(yaml.safe_dump(config | self._transport_under_test(config)))
         draft.replace(self.config_file)
 
     def reload(self, config):
@@ -146,6 +147,11 @@ class Sidecar:
             except subprocess.TimeoutExpired:
                 continue
         self._temporary.cleanup()
+
+    def _transport_under_test(self, config):
+        """TEST_GRPC_TRANSPORT moves every sidecar whose config names none, but for an earlier release's."""
+        name = os.environ.get("TEST_GRPC_TRANSPORT")
+        return {"grpc": {"transport": name} | config.get("grpc", {})} if name and self._is_current else {}
 
     def _client(self, address):
         self._clients.append(client_for(address))

@@ -6,6 +6,7 @@ import time
 from prometheus_client import Histogram
 
 from extproc.app.context import AppContext
+from extproc.envoy.service import ProcessorServer
 from extproc.exchange.overload import OverloadGuard
 from extproc.telemetry import Samples, export, export_value
 
@@ -13,11 +14,13 @@ LAG_SAMPLE_SECONDS = 0.05
 _LAG_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
 
-def build_overload_guard(context: AppContext) -> OverloadGuard:
-    guard = OverloadGuard(context.config, time.monotonic)
+def add_lag_sampling(context: AppContext, guard: OverloadGuard, processor: ProcessorServer) -> None:
     registry = context.metrics
     lags = Histogram(
-        "extproc_event_loop_lag_seconds", "How late a timer fires.", registry=registry, buckets=_LAG_BUCKETS
+        "extproc_event_loop_lag_seconds",
+        "How long work waits its turn.",
+        registry=registry,
+        buckets=_LAG_BUCKETS,
     )
 
     async def sample_lag() -> None:
@@ -25,6 +28,7 @@ def build_overload_guard(context: AppContext) -> OverloadGuard:
             started_at = time.monotonic()
             cpu_at_start = time.process_time()
             await asyncio.sleep(LAG_SAMPLE_SECONDS)
+            await processor.wait_in_line()
             elapsed = time.monotonic() - started_at
             lag = max(0, elapsed - LAG_SAMPLE_SECONDS)
             lags.observe(lag)
@@ -42,4 +46,3 @@ def build_overload_guard(context: AppContext) -> OverloadGuard:
     )
     help = "Requests refused for lack of CPU."
     export(registry, "extproc_shed_requests_total", help, ("priority",), shed_by_priority)
-    return guard

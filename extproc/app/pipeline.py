@@ -3,11 +3,11 @@
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
-from extproc.app.overload import build_overload_guard
 from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.forwarding import Forwarder
+from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.routing.admission import Admission
@@ -36,7 +36,7 @@ def build_pipeline(
         demand=demand,
         providers=providers,
     )
-    overload = build_overload_guard(context)
+    overload = OverloadGuard(context.config, router.clock)
     return RequestPipeline(
         config=context.config,
         clock=router.clock,

@@ -22,6 +22,7 @@ from extproc.app.context import AppContext
 from extproc.app.discovery import add_discovery
 from extproc.app.lifecycle import Lifecycle
 from extproc.app.limits import build_limiter
+from extproc.app.overload import add_lag_sampling
 from extproc.app.pipeline import build_pipeline
 from extproc.app.process import StopSignals
 from extproc.app.routing import build_routing
@@ -77,7 +78,10 @@ class Sidecar:
         add_batches(context, database, pipeline, entry_builder)
         context.api.add_routes([web.get(WEBSOCKET_PATH, refuse_websocket)])
         budget = BodyBudget(config)
-        self._processor = ProcessorServer(partial(serve_stream, pipeline=pipeline, budget=budget))
+        self._processor = ProcessorServer(
+            partial(serve_stream, pipeline=pipeline, budget=budget), config.current
+        )
+        add_lag_sampling(context, pipeline.overload, self._processor)
         add_self_metrics(context, logs, budget)
         add_config_reloading(context)
         context.admin.middlewares.append(self._with_fresh_outcomes)
@@ -88,7 +92,7 @@ class Sidecar:
         await context.lifecycle.start()
         self.admin_address = await self._listen(context.admin, config.admin_listen)
         self.api_address = await self._listen(context.api, config.api_listen)
-        self.grpc_address = await self._processor.start(config.grpc_listen, config.tls)
+        self.grpc_address = await self._processor.start()
         context.lifecycle.at_stop(self._processor.stop)
 
     def why_unready(self) -> str:
@@ -109,7 +113,7 @@ class Sidecar:
         settings = self.context.config.current.drain
         give_up_at = time.monotonic() + settings.timeout_seconds
         self.context.lifecycle.draining.set()
-        await self._processor.set_ready(False)
+        await self._processor.begin_drain()
         log.info("draining", open_streams=self._processor.open_streams)
         await asyncio.sleep(min(settings.delay_seconds, settings.timeout_seconds))
         while self._processor.open_streams and time.monotonic() < give_up_at:

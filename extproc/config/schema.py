@@ -370,6 +370,11 @@ class Tls(Section, frozen=True):
         return self.self_signed or self.cert_file is not None
 
 
+class Grpc(Section, frozen=True):
+    transport: Literal["grpcio", "nghttp2"] = "grpcio"
+    max_connection_age_seconds: Annotated[float, Meta(ge=1, le=86400)] | None = None
+
+
 class Kubernetes(Section, frozen=True):
     strict_certificates: bool = True
 
@@ -407,6 +412,7 @@ class Config(Section, frozen=True):
     ledger: Ledger = Ledger()
     batches: Batches = Batches()
     tracing: Annotated[Tracing, NEEDS_RESTART] = Tracing()
+    grpc: Annotated[Grpc, NEEDS_RESTART] = Grpc()
     tls: Annotated[Tls, NEEDS_RESTART] = Tls()
     kubernetes: Annotated[Kubernetes, NEEDS_RESTART] = Kubernetes()
     drain: Drain = Drain()

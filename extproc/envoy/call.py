@@ -1,9 +1,14 @@
-"""What a stream needs of its transport."""
+"""What a stream needs of its transport, and what the server needs of it."""
 
-from typing import Protocol
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 
 # Serialised ProcessingResponse messages, in order.
 Replies = list[bytes]
+# Takes a message, or None at the call's end. Gives its replies, and whether it takes the next one too.
+Answer = Callable[[bytes | None], tuple[Replies, bool]]
 
 
 class Call(Protocol):
@@ -21,5 +26,32 @@ class Call(Protocol):
     async def write_and_read(self, replies: Replies) -> bytes | None:
         """Both, at less cost than one after the other. It must not be cancelled either."""
 
+    async def relay(self, replies: Replies, answer: Answer) -> Replies:
+        """Writes, and then has `answer` take each message until it stops. Gives its last replies, unwritten.
+
+        `answer` may be called from outside the call's task, which spares a message the switch to it.
+        """
+
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         """Writes the last replies and ends the call. Only clean-up may follow it."""
+
+
+Serve = Callable[[Call], Coroutine[Any, Any, None]]
+
+
+class Transport(Protocol):
+    """A gRPC server of ext_proc and of the health service."""
+
+    async def start(self, host: str, port: int) -> int:
+        """Gives the port that was bound. Raises OSError."""
+
+    async def set_health(self, service: str, is_serving: bool) -> None: ...
+
+    async def wait_in_line(self) -> None:
+        """Takes as long as a message now waits inside the transport, where no timer of the loop shows it."""
+
+    def hand_over(self) -> None:
+        """Asks clients to open their next calls on a new connection, which may lead to another replica."""
+
+    async def stop(self) -> None:
+        """Ends the calls that are left."""

@@ -5,11 +5,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from extproc.envoy import messages
-from extproc.envoy.call import Call, Replies
+from extproc.envoy.call import Answer, Call, Replies
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import Deadline
 
 _parse = ProcessingRequest.FromString
+# Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
+SLICE_BYTES = 64 * 1024
 
 
 class RequestOver(Exception):
@@ -30,6 +32,12 @@ class _Unanswered:
 
     async def write_and_read(self, replies: Replies) -> bytes | None:
         return await self._call.read()
+
+    async def relay(self, replies: Replies, answer: Answer) -> Replies:
+        goes_on = True
+        while goes_on:
+            _, goes_on = answer(await self._call.read())
+        return []
 
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         await self._call.close([], failed=failed)
@@ -63,6 +71,19 @@ class Channel:
         self._next = None
         async with self._until(deadline):
             return await reading
+
+    async def relay(
+        self, replies: Replies, answer: Callable[[ProcessingRequest], tuple[Replies, bool]]
+    ) -> Replies:
+        """Like `Call.relay`. It stops short at the stream's end or a large message, which `receive` gives."""
+
+        def answer_if_small(data: bytes | None) -> tuple[Replies, bool]:
+            if data is not None and len(data) <= SLICE_BYTES:
+                return answer(_parse(data))
+            self._put_back(None if data is None else _parse(data))
+            return [], False
+
+        return replies if self._next else await self._call.relay(replies, answer_if_small)
 
     async def receive_request(self, replies: Replies, deadline: Deadline | None) -> ProcessingRequest:
         """Like `receive`, for a part of the request. Anything else is put back, and raises RequestOver."""

@@ -1,37 +1,90 @@
-"""A cheaper call over grpcio, and the only use of its internals. Importing this fails if they have moved.
+"""Cheaper calls over grpcio, and the only use of its internals. Importing this fails if they have moved.
 
-Each grpc.aio operation wakes two threads, which is most of what a message costs. So this joins a write to the
-read or the close that follows it. grpcio has no public way to ask for that.
+Each grpc.aio operation wakes two threads, which is most of what a message costs. So a write is joined to the
+read or the close that follows it. grpcio has no public way to ask for that, or to take calls faster than one
+in four turns of the event loop.
 """
 
 import asyncio
-import gc
 from contextlib import suppress
 from typing import Any
 
 import grpc
 from grpc._cython.cygrpc import (
+    ReceiveCloseOnServerOperation,
     ReceiveMessageOperation,
-    RPCState,
     SendInitialMetadataOperation,
     SendMessageOperation,
     SendStatusFromServerOperation,
+    _RequestCallError,
     execute_batch,
 )
 
-from extproc.envoy.call import Replies
-from extproc.envoy.grpcio_call import PublicCall
+from extproc.envoy.call import SERVICE, Replies, Serve
+from extproc.envoy.grpcio_call import GrpcioCall
 
 # A reply that is joined to a read stays in memory until the read ends, which may be minutes later.
 MAX_JOINED_REPLY_BYTES = 4096
+# How many new calls a turn of the loop can take. On a busy replica, any more wait in grpcio unseen.
+ACCEPTS_AT_ONCE = 128
+
+_METHOD = f"/{SERVICE}/Process".encode()
+_OK = grpc.StatusCode.OK.value[0]
+_INTERNAL = grpc.StatusCode.INTERNAL.value[0]
 
 
-class BatchedCall(PublicCall):
-    def __init__(self, context: Any) -> None:
-        super().__init__(context)
-        self._loop = asyncio.get_running_loop()
-        [self._call] = (each for each in gc.get_referents(context) if type(each) is RPCState)
+class Acceptor:
+    """Takes calls beside the server's own loop, which still gets its turn and serves that the public way."""
+
+    def __init__(self, server: Any, serve: Serve) -> None:
+        self._request_call = server._server._request_registered_call
+        self._serve = serve
+        self._accepting: list[asyncio.Task[None]] = []
+        self._calls: dict[asyncio.Task[None], object] = {}  # each with grpcio's state of it
+
+    def start(self) -> None:
+        self._accepting = [asyncio.create_task(self._accept()) for _ in range(ACCEPTS_AT_ONCE)]
+
+    async def wait_in_line(self) -> None:
+        """grpcio hands the loop some 200 events at a time. An empty operation queues behind the rest."""
+        if self._calls:
+            await execute_batch(next(reversed(self._calls.values())), (), asyncio.get_running_loop())
+
+    def stop_accepting(self) -> None:
+        """Must come before the server stops: asking a destroyed server for a call would crash."""
+        for task in self._accepting:
+            task.cancel()
+
+    def cancel_calls(self) -> None:
+        for task in self._calls:
+            task.cancel()
+
+    async def _accept(self) -> None:
+        while True:
+            with suppress(_RequestCallError):
+                self._begin(await self._request_call(_METHOD))
+
+    def _begin(self, call: object) -> None:
+        loop = asyncio.get_running_loop()
+        task = loop.create_task(self._serve(BatchedCall(call, loop)))
+        self._calls[task] = call
+        task.add_done_callback(self._calls.pop)
+
+
+class BatchedCall(GrpcioCall):
+    def __init__(self, call: object, loop: asyncio.AbstractEventLoop) -> None:
+        self._call = call
+        self._loop = loop
         self._unsent: tuple[object, ...] = (SendInitialMetadataOperation(None, 0),)
+
+    async def read(self) -> bytes | None:
+        receive = ReceiveMessageOperation(0)
+        try:
+            await execute_batch(self._call, (receive,), self._loop)
+        except grpc.aio.InternalError:
+            return None
+        message: bytes | None = receive.message()
+        return message
 
     async def write_and_read(self, replies: Replies) -> bytes | None:
         if not replies or len(replies[-1]) > MAX_JOINED_REPLY_BYTES:
@@ -41,7 +94,7 @@ class BatchedCall(PublicCall):
             await self.write(replies)
         receive = ReceiveMessageOperation(0)
         try:
-            await self._run(SendMessageOperation(last, 0), receive)
+            await self._send(SendMessageOperation(last, 0), receive)
         except grpc.aio.InternalError:
             return None
         message: bytes | None = receive.message()
@@ -50,15 +103,15 @@ class BatchedCall(PublicCall):
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         last = [SendMessageOperation(replies.pop(), 0)] if replies else []
         await self.write(replies)
-        code = grpc.StatusCode.INTERNAL if failed else grpc.StatusCode.OK
+        status = SendStatusFromServerOperation(None, _INTERNAL if failed else _OK, b"", 0)
         with suppress(grpc.aio.InternalError):
-            await self._run(*last, SendStatusFromServerOperation(None, code.value[0], b"", 0))
-        raise asyncio.CancelledError  # the one way out after which grpc.aio sends no second status
+            # grpcio cancels a call that is freed before it has been asked how it ended.
+            await self._send(*last, status, ReceiveCloseOnServerOperation(0))
 
     async def _write_one(self, reply: bytes) -> None:
-        await self._run(SendMessageOperation(reply, 0))
+        await self._send(SendMessageOperation(reply, 0))
 
-    def _run(self, *operations: object) -> Any:
+    def _send(self, *operations: object) -> Any:
         batch = self._unsent + operations
         self._unsent = ()
         return execute_batch(self._call, batch, self._loop)

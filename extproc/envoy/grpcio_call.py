@@ -1,32 +1,21 @@
 """Calls over grpcio."""
 
-import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
 
 import grpc
-import structlog
 
-from extproc.envoy.call import Call, Replies
-
-# The versions whose internals `BatchedCall` has been tested against.
-TESTED_GRPCIO = ("1.86.",)
+from extproc.envoy.call import Answer, Replies
 
 _EOF: Any = grpc.aio.EOF
 
-log = structlog.get_logger()
 
+class GrpcioCall(ABC):
+    """The part of a `Call` that follows from reading and writing one message."""
 
-class PublicCall:
-    """A `Call` that uses only grpcio's public API."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    async def read(self) -> bytes | None:
-        message: bytes = await self._context.read()
-        return None if message is _EOF else message
+    @abstractmethod
+    async def read(self) -> bytes | None: ...
 
     async def write(self, replies: Replies) -> None:
         while replies:
@@ -37,21 +26,29 @@ class PublicCall:
         await self.write(replies)
         return await self.read()
 
+    async def relay(self, replies: Replies, answer: Answer) -> Replies:
+        goes_on = True
+        while goes_on:
+            replies, goes_on = answer(await self.write_and_read(replies))
+        return replies
+
+    @abstractmethod
+    async def _write_one(self, reply: bytes) -> None: ...
+
+
+class PublicCall(GrpcioCall):
+    """A `Call` that uses only grpcio's public API."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    async def read(self) -> bytes | None:
+        message: bytes = await self._context.read()
+        return None if message is _EOF else message
+
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         await self.write(replies)
         self._context.set_code(grpc.StatusCode.INTERNAL if failed else grpc.StatusCode.OK)
 
     async def _write_one(self, reply: bytes) -> None:
         await self._context.write(reply)
-
-
-def choose_call_class() -> Callable[[Any], Call]:
-    """`BatchedCall` on a tested grpcio, unless EXTPROC_PLAIN_GRPC is set. Otherwise `PublicCall`."""
-    if os.environ.get("EXTPROC_PLAIN_GRPC") == "1" or not grpc.__version__.startswith(TESTED_GRPCIO):
-        return PublicCall
-    try:
-        from extproc.envoy.grpcio_batched_call import BatchedCall
-    except ImportError as error:
-        log.warning("grpcio's internals have changed, so its slower public API is used", error=str(error))
-        return PublicCall
-    return BatchedCall

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from extproc.domain.values import Refusal
 from extproc.envoy import messages
 from extproc.envoy.call import Replies
+from extproc.envoy.channel import SLICE_BYTES
 from extproc.envoy.envoy_errors import as_refusal, is_envoys_error
 from extproc.exchange.ending import DEADLINE_EXCEEDED, Deadline
 from extproc.exchange.exchange import Exchange, Phase
@@ -14,8 +15,6 @@ from extproc.exchange.providers import headers_kept_from_client
 
 # Envoy charges a client that leaves whatever we last wrote, so the estimate is kept fresh.
 METADATA_REFRESH_SECONDS = 1
-# Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
-SLICE_BYTES = 64 * 1024
 # In streamed mode we can write only in answer to a chunk, and cannot end the response. So a stream past its
 # deadline gets this long to carry our error event and end by itself, before we have Envoy reset it.
 DEADLINE_GRACE_SECONDS = 5

@@ -1,91 +1,70 @@
-"""The gRPC server: ext_proc and health."""
+"""The gRPC port: ext_proc and health, on the transport that the config names."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any
+from importlib.util import find_spec
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-
-from extproc.config.schema import MIB, Tls
+from extproc.config.schema import Config
 from extproc.domain.address import join_address, split_address
-from extproc.envoy.call import Call
-from extproc.envoy.grpcio_call import choose_call_class
+from extproc.envoy.call import SERVICE, Call, Serve, Transport
 
-SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # The names that the endpoint picker protocol asks for, and the server as a whole.
 READINESS_SERVICES = ("", "readiness", SERVICE)
-
-GRPC_OPTIONS = (
-    # Envoy's buffer bounds a message. A lower limit here would turn our 413 into its 500.
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.so_reuseport", 0),
-    # A burst of new streams must queue, not be cancelled.
-    ("grpc.server.max_pending_requests", 65536),
-    ("grpc.server.max_pending_requests_hard_limit", 65536),
-    # A long prompt in few frames and few reads, inside a window that needs no probing.
-    ("grpc.http2.max_frame_size", 4 * MIB),
-    ("grpc.http2.lookahead_bytes", 1 * MIB),
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.experimental.tcp_read_chunk_size", MIB // 4),
-    ("grpc.experimental.tcp_min_read_chunk_size", MIB // 4),
-    ("grpc.minimal_stack", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    # Finds an Envoy that vanished without closing, whose requests would otherwise stay in flight.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.enable_channelz", 0),
-)
 
 
 class ProcessorServer:
     """Hands each of Envoy's calls to `serve`, and reports health."""
 
-    def __init__(self, serve: Callable[[Call], Awaitable[None]]) -> None:
+    def __init__(self, serve: Serve, config: Config) -> None:
         self.open_streams = 0
         self._serve = serve
-        self._call_class = choose_call_class()
-        self._server = grpc.aio.server(options=GRPC_OPTIONS)
-        self._health = health.aio.HealthServicer()
-        process: Any = grpc.stream_stream_rpc_method_handler(self._process)
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Process": process})]
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._address = config.grpc_listen
+        self._transport = _build_transport(self._process, config)
 
-    async def start(self, address: str, tls: Tls) -> str:
+    async def start(self) -> str:
         """Gives the address that was bound. Raises OSError if it cannot be."""
-        host, port = split_address(address)
-        try:
-            if tls.self_signed or tls.cert_file:
-                from extproc.envoy.tls import server_credentials  # cryptography is slow to import
-
-                port = self._server.add_secure_port(join_address(host, port), server_credentials(tls))
-            else:
-                port = self._server.add_insecure_port(join_address(host, port))
-        except RuntimeError:
-            raise OSError(
-                f"cannot listen for gRPC on {address}: it is in use, or not this machine's"
-            ) from None
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        host, port = split_address(self._address)
+        await self._transport.set_health("liveness", True)
         await self.set_ready(False)
-        await self._server.start()
-        return join_address(host, port)
+        return join_address(host, await self._transport.start(host, port))
 
     async def set_ready(self, ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse
         for service in READINESS_SERVICES:
-            await self._health.set(service, status.SERVING if ready else status.NOT_SERVING)
+            await self._transport.set_health(service, ready)
+
+    async def wait_in_line(self) -> None:
+        await self._transport.wait_in_line()
+
+    async def begin_drain(self) -> None:
+        await self.set_ready(False)
+        self._transport.hand_over()
 
     async def stop(self) -> None:
         """Cancels the streams that are left, and waits until each has settled."""
-        await self._server.stop(grace=0.2)
+        await self._transport.stop()
         while self.open_streams:
             await asyncio.sleep(0.01)
 
-    async def _process(self, _requests: object, context: Any) -> None:
+    async def _process(self, call: Call) -> None:
         self.open_streams += 1
         try:
-            await self._serve(self._call_class(context))
+            await self._serve(call)
         finally:
             self.open_streams -= 1
+
+
+def require_transport(config: Config) -> None:
+    """Raises OSError if the transport's package is not installed."""
+    if config.grpc.transport == "nghttp2" and find_spec("ngh2") is None:
+        raise OSError("`grpc.transport: nghttp2` needs its extra: pip install 'llm-extproc[nghttp2]'")
+
+
+def _build_transport(serve: Serve, config: Config) -> Transport:
+    """Imports only the one that is used: grpcio alone takes megabytes, and starts threads."""
+    require_transport(config)
+    if config.grpc.transport == "nghttp2":
+        from extproc.envoy.nghttp2.server import Nghttp2Server
+
+        return Nghttp2Server(serve, config.tls)
+    from extproc.envoy.grpcio_server import GrpcioServer
+
+    return GrpcioServer(serve, config.tls, config.grpc.max_connection_age_seconds)

@@ -11,7 +11,7 @@ from extproc.envoy import messages, request_modes, response_modes
 from extproc.envoy.body_budget import BodyBudget
 from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, read_body_modes
 from extproc.envoy.call import Call, Replies
-from extproc.envoy.channel import Channel, RequestOver
+from extproc.envoy.channel import SLICE_BYTES, Channel, RequestOver
 from extproc.envoy.request_body import RequestBody
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import DEADLINE_EXCEEDED
@@ -41,8 +41,14 @@ _RESPONSE_MODES: dict[int, type[response_modes.ResponseMode]] = {
 async def serve_stream(call: Call, pipeline: RequestPipeline, budget: BodyBudget) -> None:
     """Serves a call from its first message to its end."""
     if (data := await call.read()) is None:
+        await call.close([])
         return
-    stream = Stream(call, ProcessingRequest.FromString(data), pipeline, budget)
+    try:
+        stream = Stream(call, ProcessingRequest.FromString(data), pipeline, budget)
+    except Exception:
+        pipeline.faults.report("stream")
+        await call.close([], failed=True)
+        return
     del data  # it has the client's key
     await stream.serve()
 
@@ -108,10 +114,16 @@ class Stream:
         return replies
 
     async def _relay(self, replies: Replies) -> Replies:
-        """Answers each message in turn, until the stream can close. This loop runs for every token."""
+        """Answers each message in turn, until the stream can close."""
         exchange = self._exchange
         response = self._response
         while True:
+            if exchange.deadline is None and exchange.phase < Phase.ENDED:  # then the transport can take over
+                replies = await self._channel.relay(replies, self._answer)
+            if exchange.phase >= Phase.ENDED:
+                if self._may_close():
+                    return replies
+                self._settle()
             deadline = response.deadline()
             try:
                 message = await self._channel.receive(replies, deadline)
@@ -120,21 +132,25 @@ class Stream:
                 return response.on_deadline(deadline.error)
             if message is None:
                 return []
-            if message.HasField("response_body"):
-                if exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers
-                    exchange.begin_response(200, {})
-                chunk = message.response_body.body
-                if len(chunk) > response_modes.SLICE_BYTES:
-                    await response.read_ahead(chunk)
-                replies = response.on_body(chunk, message.response_body.end_of_stream)
-                del chunk
-            else:
-                replies = self._dispatch(message)
-            del message  # it may be large, and the next may be long in coming
-            if exchange.phase >= Phase.ENDED:
-                if self._may_close():
-                    return replies
-                self._settle()
+            if len(chunk := message.response_body.body) > SLICE_BYTES:
+                self._ensure_response()
+                await response.read_ahead(chunk)
+            replies, _ = self._answer(message)
+            del message, chunk  # they may be large, and the next may be long in coming
+
+    def _answer(self, message: ProcessingRequest) -> tuple[Replies, bool]:
+        """Gives a message's replies, and whether the exchange goes on. This runs for every token."""
+        if message.HasField("response_body"):
+            self._ensure_response()
+            body = message.response_body
+            replies = self._response.on_body(body.body, body.end_of_stream)
+        else:
+            replies = self._dispatch(message)
+        return replies, self._exchange.phase < Phase.ENDED
+
+    def _ensure_response(self) -> None:
+        if self._exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers
+            self._exchange.begin_response(200, {})
 
     def _dispatch(self, message: ProcessingRequest) -> Replies:
         match message.WhichOneof("request"):

@@ -3,7 +3,6 @@
 import datetime
 from pathlib import Path
 
-import grpc
 import structlog
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -16,26 +15,23 @@ KeyAndChain = tuple[bytes, bytes]
 log = structlog.get_logger()
 
 
-def server_credentials(tls: Tls) -> grpc.ServerCredentials:
-    if tls.cert_file is None or tls.key_file is None:
-        return grpc.ssl_server_credentials([self_signed()])
-    key_file, cert_file = Path(tls.key_file), Path(tls.cert_file)
-    current = _read_pair(key_file, cert_file)
+class Certificate:
+    """The pair that the settings name. Raises OSError if that cannot be used at first."""
 
-    def before_each_handshake() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal current
+    def __init__(self, tls: Tls) -> None:
+        self._files = (Path(tls.key_file), Path(tls.cert_file)) if tls.key_file and tls.cert_file else None
+        self.pair = _read_pair(*self._files) if self._files else self_signed()
+
+    def reload(self) -> bool:
+        """Says whether `pair` has changed."""
         try:
-            pair = _read_pair(key_file, cert_file)
+            pair = _read_pair(*self._files) if self._files else self.pair
         except OSError as error:
             log.warning("the old certificate stays in use", error=str(error))
-            return None
-        if pair == current:
-            return None
-        current = pair
-        return grpc.ssl_server_certificate_configuration([pair])
-
-    initial = grpc.ssl_server_certificate_configuration([current])
-    return grpc.dynamic_ssl_server_credentials(initial, before_each_handshake)  # type: ignore[arg-type]
+            return False
+        has_changed = pair != self.pair
+        self.pair = pair
+        return has_changed
 
 
 def self_signed(name: str = "llm-extproc") -> KeyAndChain:

@@ -8,13 +8,13 @@ from itertools import product
 import httpx2 as httpx
 import pytest
 
-from extproc.envoy.response_modes import SLICE_BYTES
+from extproc.envoy.channel import SLICE_BYTES
 from testkit.ext_proc import CHAT_HEADERS, headers, message, replies_to
 from testkit.pods import Pod, Script
 from testkit.product import Envoy, Sidecar, chat, pool, processor_of
 from testkit.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("grpcio_path")
+pytestmark = pytest.mark.usefixtures("transport")
 
 DUPLEX = "FULL_DUPLEX_STREAMED"
 MODES = ["NONE", "BUFFERED", "BUFFERED_PARTIAL", "STREAMED", DUPLEX]
@@ -45,7 +45,7 @@ def pods(run_for_module):
 
 
 @pytest.fixture(scope="module")
-def sidecar(run_for_module, pods, grpcio_path):
+def sidecar(run_for_module, pods, transport):
     """It knows only the first pod, and Envoy both, so only a steered request is sure to reach the first."""
     return run_for_module(Sidecar({"pools": [pool(pods[0])], "models": [ALIAS]}, "--debug-headers"))
 

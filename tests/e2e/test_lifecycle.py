@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from collections import Counter
+from contextlib import suppress
 
 import grpc
 import psutil
@@ -15,11 +16,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from extproc.domain.address import split_address
 from extproc.local.simulated_replies import Generation
 from testkit.ext_proc import CHAT_HEADERS, replies_to
-from testkit.pods import Pod, Script
+from testkit.pods import Pod, Script, in_background
 from testkit.product import Envoy, Sidecar, Up, chat, pool
 from testkit.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("grpcio_path")
+pytestmark = pytest.mark.usefixtures("transport")
 
 PHASES = ("mid-upload", "just sent", "awaiting headers", "after headers", "mid-stream", "at [DONE]", "never")
 
@@ -154,6 +155,58 @@ def test_sigterm_turns_unready_and_serves_until_the_last_stream_ends(run):
         assert reply.read().endswith(b"[DONE]\n\n")
     assert sidecar.process.wait(30) == 0
     assert sidecar.settled(reply)["usage"]["source"] == "reported"
+
+
+class ClusterIp:
+    """Like a Service's address, it binds a connection to a replica when the connection opens."""
+
+    def __init__(self, sidecar):
+        self.sidecar = sidecar
+        self.config = sidecar.config
+        self.api_address = sidecar.api_address
+        self._server = in_background(asyncio.start_server(self._relay, "127.0.0.1", 0))
+        self.grpc_address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    def close(self):
+        self._server.get_loop().call_soon_threadsafe(self._server.close)
+
+    async def _relay(self, from_envoy, to_envoy):
+        async def copy(reader, writer):
+            with suppress(ConnectionError):
+                while data := await reader.read(65536):
+                    writer.write(data)
+            writer.close()
+
+        from_sidecar, to_sidecar = await asyncio.open_connection(*split_address(self.sidecar.grpc_address))
+        await asyncio.gather(copy(from_envoy, to_sidecar), copy(from_sidecar, to_envoy))
+
+
+def test_a_draining_replica_behind_one_address_hands_over_and_cuts_no_stream(run):
+    pod = run(Pod())
+    release = held_stream(pod)
+    config = {"pools": [pool(pod)], "tls": {"selfSigned": True}, "grpc": {"maxConnectionAgeSeconds": 1}}
+    old, new = run(Sidecar(config)), run(Sidecar(config))
+    service = run(ClusterIp(old))
+    envoy = run(Envoy([service], {"default": [pod.address]}))
+
+    def new_replica_has_served():
+        for _ in range(5):
+            assert (
+                "x-request-id"
+                in envoy.http.post("/v1/chat/completions", json=chat()).raise_for_status().headers
+            )
+        return new.logs("request")
+
+    with envoy.http.stream("POST", "/v1/chat/completions", json=chat(stream=True)) as reply:
+        old.process.terminate()
+        wait_for(lambda: old.logs("draining"))
+        assert old.settled(envoy.http.post("/v1/chat/completions", json=chat()))["outcome"] == "ok"
+        service.sidecar = new  # kube-proxy learns of the drain a little late
+        wait_for(new_replica_has_served)
+        release.set()
+        assert reply.read().endswith(b"[DONE]\n\n")
+    assert old.process.wait(30) == 0
+    assert old.settled(reply)["usage"]["source"] == "reported"
 
 
 def test_a_stream_that_outlasts_the_drain_is_still_settled(run):

@@ -11,6 +11,11 @@ from testkit.pods import Pod, json_reply
 from testkit.product import Envoy, Sidecar, chat, pool, processor_of
 from testkit.waiting import wait_for
 
+pytestmark = [
+    pytest.mark.usefixtures("transport"),
+    pytest.mark.parametrize("transport", ["grpcio", "nghttp2"], indirect=True),
+]
+
 CHAT = "/v1/chat/completions"
 DESTINATION = "x-gateway-destination-endpoint"
 TYPE = "type.googleapis.com/envoy.extensions"
@@ -52,7 +57,7 @@ def by_metadata(manager, clusters):
 
 
 @pytest.fixture(scope="module")
-def shared(run_for_module):
+def shared(run_for_module, transport):
     pods = [run_for_module(Pod(host=host)) for host in ("127.0.0.2", "127.0.0.3", "127.0.0.4")]
     sidecar = run_for_module(Sidecar({"pools": [pool(*pods)], "tls": {"selfSigned": True}}))
     return (

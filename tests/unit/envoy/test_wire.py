@@ -10,7 +10,7 @@ from envoy_data_plane.envoy.service.ext_proc import v3 as service
 from envoy_data_plane.envoy.type import v3 as types
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from extproc.envoy.grpcio_call import TESTED_GRPCIO
+from extproc.envoy.grpcio_server import TESTED_GRPCIO
 from extproc.envoy.wire.ext_proc_pb2 import DESCRIPTOR
 
 # Types that are the same on the wire.

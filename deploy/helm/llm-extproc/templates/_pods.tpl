@@ -32,7 +32,7 @@
 {{- define "extproc.startupChecksum" -}}
 {{- $config := include "extproc.config" . | fromYaml -}}
 {{- $switches := list (dig "log" "level" "info" $config) (dig "ledger" "enabled" true $config) (dig "batches" "enabled" true $config) -}}
-{{- list (pick $config "tls" "tracing" "kubernetes") $switches (include "extproc.secrets" .) | toJson | sha256sum -}}
+{{- list (pick $config "grpc" "tls" "tracing" "kubernetes") $switches (include "extproc.secrets" .) | toJson | sha256sum -}}
 {{- end -}}
 
 {{- define "extproc.containerSecurity" -}}

@@ -54,7 +54,7 @@
 {{- $config := pick (toJson .Values | fromJson)
       "models" "auth" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
       "debugHeaders" "recordBodies" "requests" "routing" "admission" "metrics" "log" "recorder" "ledger" "batches"
-      "cors" "tracing" "tls" "kubernetes" "drain" -}}
+      "cors" "tracing" "grpc" "tls" "kubernetes" "drain" -}}
 {{- range $list := list "pools" "providers" -}}
   {{- $upstreams := list -}}
   {{- range get $.Values $list | default list -}}

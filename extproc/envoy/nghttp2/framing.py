@@ -1,0 +1,78 @@
+"""gRPC's framing, with no I/O: each message follows a flag byte and its length in four more."""
+
+import struct
+from enum import IntEnum
+
+from extproc.config.schema import MIB
+
+# Envoy's buffer bounds a message. This is just over the most that `requests.maxBodyBytes` can be.
+MAX_MESSAGE_BYTES = 1025 * MIB
+
+_PREFIX = struct.Struct(">BI")
+PREFIX_BYTES = _PREFIX.size
+
+
+class Status(IntEnum):
+    OK = 0
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+
+
+class FramingError(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def prefix_of(message: bytes) -> bytes:
+    return _PREFIX.pack(0, len(message))
+
+
+class Deframer:
+    """Finds the messages in bytes that are cut anywhere. It holds only what has arrived."""
+
+    __slots__ = ("_missing", "_pieces", "_prefix")
+
+    def __init__(self) -> None:
+        self._prefix = b""  # the start of one that was cut
+        self._pieces: list[bytes] = []
+        self._missing = 0  # of the message whose pieces those are
+
+    @property
+    def is_inside_message(self) -> bool:
+        return bool(self._prefix or self._missing)
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Gives the messages that this completes. Raises FramingError."""
+        messages = []
+        at = 0
+        if self._missing:
+            at = self._missing
+            self._pieces.append(data[:at])
+            self._missing = max(0, at - len(data))
+            if self._missing:
+                return []
+            messages.append(b"".join(self._pieces))
+            self._pieces.clear()
+        elif self._prefix:
+            data = self._prefix + data
+            self._prefix = b""
+        size = len(data)
+        while size - at >= PREFIX_BYTES:
+            flag, length = _PREFIX.unpack_from(data, at)
+            if flag:
+                raise FramingError(Status.UNIMPLEMENTED, "Compressed messages are not supported.")
+            if length > MAX_MESSAGE_BYTES:
+                raise FramingError(Status.RESOURCE_EXHAUSTED, f"A message is over {MAX_MESSAGE_BYTES} bytes.")
+            start = at + PREFIX_BYTES
+            at = start + length
+            if at > size:
+                self._pieces.append(data[start:])
+                self._missing = at - size
+                return messages
+            messages.append(data[start:at])
+        if at < size:
+            self._prefix = data[at:]
+        return messages
