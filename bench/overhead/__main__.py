@@ -7,18 +7,23 @@ import resource
 import statistics
 from collections import defaultdict
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import aiohttp
 import uvloop
 
 from bench.overhead import pods
 from bench.overhead.subjects import (
+    AGEING,
     BASELINE,
     ENVOY,
     EXTERNAL,
     FLOOR,
+    LARGER_CHUNKS,
+    NGHTTP2,
     OURS,
     RUNNING_USAGE,
+    SETTINGS,
     SGLANG,
     External,
     Subject,
@@ -29,24 +34,42 @@ from bench.overhead.workloads import WORKLOADS, Client, Figures, Workload
 from testkit.product import EXTPROC
 from testkit.releases import NoSuchCommit, command_at, tree_at
 
-# For each workload: the figure, whose it is divided by, and the most it may be.
-TARGETS = {
-    "chunk": ("cpu", FLOOR, 1.2),
-    "injected": ("cpu", FLOOR, 1.2),
-    "alias": ("cpu", FLOOR, 1.4),
-    "small": ("cpu", FLOOR, 1.6),
-    "large": ("cpu", SGLANG, 1.5),
-    "idle": ("cpu", None, 0.1),
-    "streams": ("stream_memory_later", None, 50_000),
-}
+
+class Target(NamedTuple):
+    """The most that a subject's figure may be, over that of `base` if there is one."""
+
+    workload: str
+    subject: str
+    figure: str
+    base: str | None
+    limit: float
+
+
+TARGETS = (
+    Target("chunk", OURS, "cpu", FLOOR, 1.2),
+    Target("injected", OURS, "cpu", FLOOR, 1.2),
+    Target("alias", OURS, "cpu", FLOOR, 1.4),
+    *(Target(workload, RUNNING_USAGE, "cpu", OURS, 1.15) for workload in ("chunk", "injected", "alias")),
+    Target("fast", NGHTTP2, "cpu", SGLANG, 0.7),
+    Target("fast", LARGER_CHUNKS, "all_cpu", SGLANG, 0.5),
+    Target("fast", LARGER_CHUNKS, "cpu", BASELINE, 0.1),
+    Target("small", OURS, "cpu", FLOOR, 1.6),
+    Target("small", NGHTTP2, "cpu", BASELINE, 0.3),
+    Target("large", OURS, "cpu", SGLANG, 1.5),
+    Target("large", NGHTTP2, "cpu", SGLANG, 1),
+    *(Target("largest", subject, "stall", None, 0.05) for subject in (OURS, NGHTTP2)),
+    Target("idle", OURS, "cpu", None, 0.1),
+    Target("streams", OURS, "stream_memory_later", None, 50_000),
+)
 MAX_BASELINE_RATIO = 1.05
-MAX_RUNNING_USAGE_RATIO = 1.15
 ROUNDS = 5
 QUICK_ROUNDS = 3
 # A figure's heading, and what it is multiplied by.
 COLUMNS = {
     "cpu": ("own CPU µs", 1e6),
     "envoy_cpu": ("Envoy CPU µs", 1e6),
+    "all_cpu": ("together µs", 1e6),
+    "stall": ("longest gap ms", 1e3),
     "p50": ("p50 µs", 1e6),
     "p99": ("p99 µs", 1e6),
     "base_memory": ("MB at rest", 1e-6),
@@ -60,9 +83,7 @@ Rounds = dict[str, list[Figures]]  # by subject
 async def measure(workload: Workload, name: str, subject: Subject) -> Figures:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(300)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
-        client = Client(
-            http, subject, workload.model if name in (OURS, BASELINE, RUNNING_USAGE) else pods.MODEL
-        )
+        client = Client(http, subject, workload.model if name in SETTINGS else pods.MODEL)
         await client.send_all([client.body() for _ in range(200)], 4)
         await asyncio.sleep(0.2)
         return await workload.run(client)
@@ -75,6 +96,8 @@ def run(key: str, options: argparse.Namespace, external: External | None) -> Rou
         addresses = pods.addresses(workload.pods, options.pod_port)
         subjects = []
         for name in options.subjects:
+            if name in workload.leaves_out:
+                continue
             command = command_at(options.baseline) if name == BASELINE else EXTPROC
             subjects.append((name, stack.enter_context(start(name, addresses, external, command))))
         # In turns, back and forth, so that a busy moment or a drift falls on every subject alike.
@@ -108,24 +131,23 @@ def report(key: str, rounds: Rounds) -> None:
         )
         print(f"  {name:32}" + "".join(f"{cell:>15}" for cell in cells))
 
-    figure, base, limit = TARGETS[key]
-    if OURS in rounds and (base is None or base in rounds):
-        report_target(ratios(rounds, figure, base), base, limit)
-    if OURS in rounds and RUNNING_USAGE in rounds:
-        results = ratios(rounds, figure, OURS, RUNNING_USAGE)
-        report_target(results, f"{OURS}, with running usage", MAX_RUNNING_USAGE_RATIO)
+    for target in TARGETS:
+        if target.workload == key and target.subject in rounds and target.base in (None, *rounds):
+            report_target(target, ratios(rounds, target.figure, target.base, target.subject))
 
 
-def report_target(results: list[float], base: str | None, limit: float) -> None:
+def report_target(target: Target, results: list[float]) -> None:
     result = statistics.median(results)
-    scale = f" × {base} (rounds: {results[0]:.2f} to {results[-1]:.2f})" if base else ""
-    print(f"  {'met' if result <= limit else 'MISSED'}: {result:,.2f}{scale}; target {limit:,}", flush=True)
+    verdict = "met" if result <= target.limit else "MISSED"
+    scale = f" × {target.base} (rounds: {results[0]:.2f} to {results[-1]:.2f})" if target.base else ""
+    text = f"{target.subject}'s {target.figure} is {result:,.3f}{scale}; target {target.limit:,}"
+    print(f"  {verdict}: {text}", flush=True)
 
 
 def report_against_baseline(commit: str, results: dict[str, Rounds]) -> None:
     print(f"\nToday's code over {commit}: the median of the rounds' ratios, and their range")
     for key, rounds in results.items():
-        figure = TARGETS[key][0]
+        figure = next(target.figure for target in TARGETS if target.workload == key)
         each = ratios(rounds, figure, BASELINE)
         ratio = statistics.median(each)
         spread = f"{each[0]:.2f} to {each[-1]:.2f}" if len(each) > 1 else "one round"
@@ -136,8 +158,8 @@ def report_against_baseline(commit: str, results: dict[str, Rounds]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    everyone = [ENVOY, FLOOR, SGLANG, OURS]
-    parser.add_argument("--subjects", nargs="+", choices=[*everyone, RUNNING_USAGE])
+    everyone = [ENVOY, FLOOR, SGLANG, OURS, NGHTTP2, LARGER_CHUNKS]
+    parser.add_argument("--subjects", nargs="+", choices=[*everyone, RUNNING_USAGE, AGEING])
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--baseline", metavar="COMMIT", help="also measure this commit, and compare each row")
     parser.add_argument(
@@ -180,7 +202,7 @@ def main() -> None:
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     latency = "over Envoy alone's" if ENVOY in options.subjects else "the whole request's"
-    print(f"Simulated pods. CPU is for each chunk, request or idle second; latency is {latency}.")
+    print(f"Simulated pods. CPU is for each token, request or idle second; latency is {latency}.")
     results = {}
     with background("bench.overhead.pods", max(each.pods for each in WORKLOADS.values()), options.pod_port):
         for key in options.workloads:

@@ -8,7 +8,7 @@ import grpc
 import uvloop
 
 from extproc.envoy import messages
-from extproc.envoy.service import SERVICE
+from extproc.envoy.call import SERVICE
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 
 REPLIES = {

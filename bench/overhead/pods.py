@@ -1,6 +1,6 @@
 """Simulated pods that cost as little as they can, so that the two cores are left to what is measured.
 
-They replay bytes captured from vLLM. The prompt "5 chunks, 20 ms apart" asks for a stream: headers and fields
+They replay bytes captured from vLLM. The prompt "5 tokens, 20 ms apart" asks for a stream: headers and fields
 of our own would not pass every proxy.
 """
 
@@ -33,6 +33,12 @@ class Events(NamedTuple):
         events = (event + b"\n\n" for event in _CAPTURED[case].body.encode().split(b"\n\n")[:-1])
         opening, token, *_, finish, usage, done = events
         return cls(opening, token, finish + usage * with_usage + done)
+
+    def with_tokens(self, count: int) -> "Events":
+        """So many in each chunk."""
+        return self._replace(
+            token=re.sub(rb'(?<="content":")[^"]*', lambda text: text[0] * count, self.token)
+        )
 
 
 _WITHOUT_USAGE = Events.captured("chat-stream-usage", with_usage=False)
@@ -80,12 +86,13 @@ class Connection(asyncio.Protocol):
         request, self._received = self._received, bytearray()
         if head.startswith(b"GET"):
             self._transport.write(_PAGES.get(bytes(head.split()[1])) or _whole(_INFO))
-        elif len(request) < 8192 and (asked := re.search(rb"(\d+) chunks, (\d+) ms apart", request)):
+        elif len(request) < 8192 and (asked := re.search(rb"(\d+) tokens, (\d+) ms apart", request)):
             events = _events_for(request)
             self._transport.write(
                 _HEAD % b"text/event-stream" + b"transfer-encoding: chunked\r\n\r\n" + _chunk(events.opening)
             )
-            self._stream(int(asked[1]), int(asked[2]) / 1000, events)
+            size = int(interval[1]) if (interval := re.search(rb'"stream_interval":(\d+)', request)) else 1
+            self._stream(-(-int(asked[1]) // size), size * int(asked[2]) / 1000, events.with_tokens(size))
         else:
             self._transport.write(_REPLY)
 

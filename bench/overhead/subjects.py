@@ -20,7 +20,20 @@ from testkit.waiting import wait_for
 ENVOY, FLOOR, OURS, SGLANG, EXTERNAL = "Envoy alone", "floor", "llm-extproc", "sglang-router", "external"
 BASELINE = "baseline"  # llm-extproc at an earlier commit
 RUNNING_USAGE = "running-usage"  # llm-extproc with `requests.continuousUsage`, as when enforcing
+NGHTTP2 = "nghttp2"  # llm-extproc on that transport
+LARGER_CHUNKS = "nghttp2-8"  # the same, with 8 tokens in a chunk
+AGEING = "ageing"  # llm-extproc with `grpc.maxConnectionAgeSeconds`
 ALIAS = "alias"
+
+# The subjects that are llm-extproc, and their settings. By default, a busy one asks for larger chunks.
+SETTINGS: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    OURS: {"requests": {"tokensPerChunk": 1}},
+    RUNNING_USAGE: {"requests": {"tokensPerChunk": 1, "continuousUsage": True}},
+    AGEING: {"requests": {"tokensPerChunk": 1}, "grpc": {"maxConnectionAgeSeconds": 60}},
+    NGHTTP2: {"requests": {"tokensPerChunk": 1}, "grpc": {"transport": "nghttp2"}},
+    LARGER_CHUNKS: {"requests": {"tokensPerChunk": 8}, "grpc": {"transport": "nghttp2"}},
+}
 
 
 @dataclass
@@ -28,6 +41,7 @@ class Subject:
     address: str
     process: psutil.Process | None  # the processor, or the router
     envoy: psutil.Process | None
+    tokens_per_chunk: int = 1
 
 
 @dataclass
@@ -68,11 +82,10 @@ def _start_envoy(
 ) -> Subject:
     processor: Any = SimpleNamespace(grpc_address=free_address(), api_address=free_address(), config={})
     pid = None
-    if name in (OURS, BASELINE, RUNNING_USAGE):
+    if name in SETTINGS:
         alias = {"name": ALIAS, "targets": [{"model": MODEL}]}
         config = {"pools": [{"name": "default", "endpoints": pods}], "models": [alias]}
-        settings = {"requests": {"continuousUsage": True}} if name == RUNNING_USAGE else {}
-        processor = Sidecar(config | settings, command=command)
+        processor = Sidecar(config | SETTINGS[name], command=command)
         pid = stack.enter_context(closing(processor)).process.pid
     elif name == FLOOR:
         pid = stack.enter_context(background("bench.overhead.floor", processor.grpc_address)).pid
@@ -92,7 +105,9 @@ def _start_envoy(
             ]
 
     envoy = stack.enter_context(closing(Envoy([processor], {"default": pods}, adjust)))
-    return Subject(envoy.address, psutil.Process(pid) if pid else None, psutil.Process(envoy.process.pid))
+    tokens_per_chunk = processor.config.get("requests", {}).get("tokensPerChunk", 1)
+    process = psutil.Process(pid) if pid else None
+    return Subject(envoy.address, process, psutil.Process(envoy.process.pid), tokens_per_chunk)
 
 
 def _start_sglang(stack: ExitStack, pods: list[str]) -> Subject:

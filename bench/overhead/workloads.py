@@ -5,8 +5,9 @@ import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -14,13 +15,15 @@ import msgspec
 import psutil
 
 from bench.overhead.pods import MODEL
-from bench.overhead.subjects import ALIAS, Subject
+from bench.overhead.subjects import ALIAS, ENVOY, FLOOR, LARGER_CHUNKS, SGLANG, Subject
+from testkit.product import client_for
 
 Figures = dict[str, float]
 
-STREAMS, CHUNKS, CHUNK_GAP_MS = 80, 150, 20
+STREAMS, TOKENS, TOKEN_GAP_MS = 80, 150, 20
 SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 3000, 500, 4
 LARGE_PROMPT_BYTES = 400_000  # about 100,000 tokens
+LARGEST_PROMPT_BYTES = 32 * 1024 * 1024 - 200
 OPEN_STREAMS = 5000
 IDLE_SECONDS = 10
 
@@ -45,6 +48,12 @@ class Client:
     async def send(self, body: bytes) -> bytes:
         return await (await self.open(body)).read()
 
+    def send_blocking(self, body: bytes) -> None:
+        with closing(client_for(self.subject.address)) as http:
+            http.post(
+                self._url, content=body, headers={"content-type": "application/json"}
+            ).raise_for_status()
+
     async def send_all(self, bodies: list[bytes], clients: int) -> list[float]:
         """Gives each request's seconds."""
         waiting, seconds = iter(bodies), []
@@ -67,6 +76,7 @@ def cpu_for_each(subject: Subject, units: float, figures: Figures) -> Iterator[N
     before = {name: _cpu_seconds(process) for name, process in processes.items()}
     yield
     figures |= {name: (_cpu_seconds(process) - before[name]) / units for name, process in processes.items()}
+    figures["all_cpu"] = sum(figures[name] for name in processes)
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -74,17 +84,17 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return time.clock_gettime((~process.pid << 3) | 2)
 
 
-async def chunks(client: Client, **fields: Any) -> Figures:
+async def chunks(client: Client, streams: int = STREAMS, **fields: Any) -> Figures:
     async def stream(number: int) -> None:
-        await asyncio.sleep(number / STREAMS * CHUNK_GAP_MS / 1000)
+        await asyncio.sleep(number / streams * TOKEN_GAP_MS / 1000)
         reply = await client.send(
-            client.body(f"{CHUNKS} chunks, {CHUNK_GAP_MS} ms apart", stream=True, **fields)
+            client.body(f"{TOKENS} tokens, {TOKEN_GAP_MS} ms apart", stream=True, **fields)
         )
-        assert reply.count(b'"%s"' % client.model.encode()) > CHUNKS
+        assert reply.count(b'"%s"' % client.model.encode()) > TOKENS / client.subject.tokens_per_chunk
 
     figures: Figures = {}
-    with cpu_for_each(client.subject, STREAMS * CHUNKS, figures):
-        await asyncio.gather(*map(stream, range(STREAMS)))
+    with cpu_for_each(client.subject, streams * TOKENS, figures):
+        await asyncio.gather(*map(stream, range(streams)))
     return figures
 
 
@@ -115,6 +125,21 @@ async def large_requests(client: Client) -> Figures:
     return await requests(client, [client.body(prompt) for prompt in prompts])
 
 
+async def largest_request(client: Client) -> Figures:
+    """The longest gap in a stream while a request of the largest size passes, with its body edited."""
+    text = " ".join(_WORDS)
+    body = client.body(text * (LARGEST_PROMPT_BYTES // len(text)), stream=True)
+    stream = await client.open(client.body("10000 tokens, 2 ms apart", stream=True))
+    sending = asyncio.create_task(asyncio.to_thread(client.send_blocking, body))
+    arrivals = [time.perf_counter()]
+    while not sending.done() or len(arrivals) < 2:
+        await stream.content.readany()
+        arrivals.append(time.perf_counter())
+    await sending
+    stream.close()
+    return {"stall": max(later - earlier for earlier, later in pairwise(arrivals))}
+
+
 async def idle(client: Client) -> Figures:
     figures: Figures = {}
     with cpu_for_each(client.subject, IDLE_SECONDS, figures):
@@ -130,7 +155,7 @@ async def open_streams(client: Client) -> Figures:
 
     async def open_one() -> aiohttp.ClientResponse:
         async with room:
-            return await client.open(client.body("1000 chunks, 2500 ms apart", stream=True))
+            return await client.open(client.body("1000 tokens, 2500 ms apart", stream=True))
 
     replies = await asyncio.gather(*(open_one() for _ in range(OPEN_STREAMS)))
     figures = {"base_memory": before}
@@ -149,16 +174,26 @@ class Workload(NamedTuple):
     pods: int = 4
     model: str = MODEL  # for llm-extproc; the others have no aliases
     once: bool = False
+    leaves_out: tuple[str, ...] = (LARGER_CHUNKS,)  # subjects whose figures would add only minutes
 
+
+_WITH_USAGE = {"stream_options": {"include_usage": True}}
+_ONLY_PROCESSORS = (ENVOY, SGLANG, LARGER_CHUNKS)
 
 WORKLOADS = {
-    "chunk": Workload(
-        "A streamed chunk", lambda client: chunks(client, stream_options={"include_usage": True})
+    "chunk": Workload("A streamed chunk", partial(chunks, **_WITH_USAGE)),
+    "injected": Workload("A streamed chunk, usage injected", chunks, leaves_out=_ONLY_PROCESSORS),
+    "alias": Workload("A streamed chunk under an alias", chunks, model=ALIAS, leaves_out=_ONLY_PROCESSORS),
+    "fast": Workload(
+        "A token, at 12,000 a second",
+        partial(chunks, streams=3 * STREAMS, **_WITH_USAGE),
+        leaves_out=(ENVOY, FLOOR),
     ),
-    "injected": Workload("A streamed chunk, usage injected", chunks),
-    "alias": Workload("A streamed chunk under an alias", chunks, model=ALIAS),
     "small": Workload("A small unstreamed request", small_requests),
-    "streams": Workload(f"{OPEN_STREAMS:,} open streams", open_streams, once=True),
+    "streams": Workload(
+        f"{OPEN_STREAMS:,} open streams", open_streams, once=True, leaves_out=(FLOOR, *_ONLY_PROCESSORS)
+    ),
     "large": Workload("A 100k-token prompt, 100 pods", large_requests, pods=100),
-    "idle": Workload("Idle, 100 pods", idle, pods=100, once=True),
+    "largest": Workload("A request of 32 MiB", largest_request, leaves_out=(FLOOR, SGLANG, LARGER_CHUNKS)),
+    "idle": Workload("Idle, 100 pods", idle, pods=100, once=True, leaves_out=(FLOOR, *_ONLY_PROCESSORS)),
 }

@@ -17,7 +17,7 @@ MOST_GROWTH = 15
 # For a scale of 1 or 10: how many pods, and one request's prompt and fields.
 SIZES: dict[str, Callable[[int], tuple[int, str, dict[str, bool]]]] = {
     "prompt (100k tokens, 1M)": lambda scale: (4, "some more words " * 25_000 * scale, {}),
-    "stream (200 chunks, 2,000)": lambda scale: (4, f"{200 * scale} chunks, 1 ms apart", {"stream": True}),
+    "stream (200 chunks, 2,000)": lambda scale: (4, f"{200 * scale} tokens, 1 ms apart", {"stream": True}),
     "fleet (100 pods, 1,000)": lambda scale: (100 * scale, "some more words " * 1000, {}),
 }
 

@@ -1,0 +1,116 @@
+"""A thousand streams for a sidecar that runs for 10 ms in every 100, as under a CPU limit of 100m."""
+
+import asyncio
+import json
+import signal
+import statistics
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple
+
+import aiohttp
+
+from bench.overhead import pods
+from bench.overhead.subjects import background
+from bench.soak.checks import Checks
+from extproc.domain.address import split_address
+from extproc.local.children import free_address
+from testkit.product import Envoy, Sidecar, chat
+from testkit.tenants import signed, tenant
+from testkit.waiting import wait_for
+
+STREAMS = 1000
+STREAMS_PER_SECOND = 25
+TOKENS = 600
+TOKEN_GAP_MS = 50
+RUNNING_SECONDS = 0.01
+STOPPED_SECONDS = 0.09
+QUICK_SECONDS = 5
+
+
+class Result(NamedTuple):
+    tenant: str
+    kind: str  # whole, refused, or what else happened
+    seconds_to_headers: float
+
+
+@contextmanager
+def throttled(sidecar: Sidecar) -> Iterator[None]:
+    is_over = threading.Event()
+
+    def stop_and_go() -> None:
+        while not is_over.wait(RUNNING_SECONDS):
+            sidecar.process.send_signal(signal.SIGSTOP)
+            time.sleep(STOPPED_SECONDS)
+            sidecar.process.send_signal(signal.SIGCONT)
+
+    thread = threading.Thread(target=stop_and_go)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+async def ask(http: aiohttp.ClientSession, number: int) -> Result:
+    await asyncio.sleep(number / STREAMS_PER_SECOND)
+    name = "high" if number % 10 == 0 else "low"
+    body = chat(f"{TOKENS} tokens, {TOKEN_GAP_MS} ms apart", pods.MODEL, stream=True)
+    sent_at = time.monotonic()
+    try:
+        async with http.post("/v1/chat/completions", json=body, headers=signed(name)) as reply:
+            seconds = time.monotonic() - sent_at
+            text = await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return Result(name, type(error).__name__, 0)
+    if reply.status == 200:
+        return Result(name, "whole" if text.endswith(b"[DONE]\n\n") else "cut", seconds)
+    is_shaped = "retry-after" in reply.headers and json.loads(text)["error"]["code"] == "gateway_overloaded"
+    return Result(name, "refused" if is_shaped else f"status {reply.status}", seconds)
+
+
+async def run(checks: Checks) -> None:
+    port = split_address(free_address())[1]
+    addresses = pods.addresses(2, port)
+    config = {
+        "pools": [{"name": "default", "endpoints": addresses}],
+        "tenants": [tenant("low"), tenant("high", priority=10)],
+    }
+    with ExitStack() as stack:
+        stack.enter_context(background("bench.overhead.pods", len(addresses), port))
+        sidecar = stack.enter_context(closing(Sidecar(config)))
+        wait_for(lambda: sidecar.metric("extproc_endpoint_load_known") == len(addresses), 60)
+        envoy = stack.enter_context(closing(Envoy([sidecar], {"default": addresses})))
+        async with aiohttp.ClientSession(envoy.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+            with throttled(sidecar):
+                results = await asyncio.gather(*(ask(http, number) for number in range(STREAMS)))
+            await asyncio.sleep(1)
+            afterwards = await http.post(
+                "/v1/chat/completions", json=chat(model=pods.MODEL), headers=signed("low")
+            )
+        check(checks, sidecar, results)
+        checks.expect(afterwards.status == 200, "with its CPU back, it takes requests again")
+
+
+def check(checks: Checks, sidecar: Sidecar, results: list[Result]) -> None:
+    kinds = Counter(result.kind for result in results)
+    checks.expect(
+        kinds.keys() == {"whole", "refused"}, f"each stream was whole or cleanly refused: {dict(kinds)}"
+    )
+    waits = [result.seconds_to_headers for result in results if result.kind == "refused"] or [0]
+    text = f"refusals took {statistics.median(waits):.1f} s at the median, and at most {max(waits):.1f} s"
+    checks.expect(max(waits) < QUICK_SECONDS, text)
+    low, high = (
+        statistics.mean(result.kind == "refused" for result in results if result.tenant == name)
+        for name in ("low", "high")
+    )
+    checks.expect(high < low / 2, f"{low:.0%} of the low priority were refused, and {high:.0%} of the high")
+    checks.expect(
+        sidecar.metric("extproc_shed_requests_total") == kinds["refused"], "the metric has each refusal"
+    )
+    larger = sidecar.metric("extproc_larger_chunk_streams_total")
+    checks.expect(larger > 0, f"{larger:.0f} streams were asked for in larger chunks")
