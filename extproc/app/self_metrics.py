@@ -16,6 +16,9 @@ def add_self_metrics(context: AppContext, logs: LogWriter, budget: BodyBudget) -
     export_value(registry, "extproc_buffered_request_bytes", help, lambda: budget.reserved_bytes)
     help = "Lines lost to a slow reader of the log."
     export_value(registry, "extproc_log_lines_dropped_total", help, lambda: logs.dropped)
+    transport = context.config.current.grpc.transport
+    help = "Always 1. The label names what serves the gRPC port."
+    export(registry, "extproc_grpc_transport_info", help, ("transport",), lambda: [((transport,), 1)])
     help = "0 while the config file has a bad edit."
     export_value(registry, "extproc_config_valid", help, lambda: context.config.last_reload_ok)
     export(

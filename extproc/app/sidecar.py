@@ -113,9 +113,9 @@ class Sidecar:
         settings = self.context.config.current.drain
         give_up_at = time.monotonic() + settings.timeout_seconds
         self.context.lifecycle.draining.set()
-        await self._processor.begin_drain()
+        hand_over_seconds = await self._processor.begin_drain()
         log.info("draining", open_streams=self._processor.open_streams)
-        await asyncio.sleep(min(settings.delay_seconds, settings.timeout_seconds))
+        await asyncio.sleep(min(settings.delay_seconds + hand_over_seconds, settings.timeout_seconds))
         while self._processor.open_streams and time.monotonic() < give_up_at:
             await asyncio.sleep(POLL_SECONDS)
 

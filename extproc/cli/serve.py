@@ -129,6 +129,8 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
         typer.echo(f"providers: {', '.join(config.providers_by_name)}")
     typer.echo(f"auth: {config.auth_mode}")
     typer.echo(f"enforcing: {'yes' if config.enforcing else 'no'}")
+    if config.grpc.transport != "grpcio":
+        typer.echo(f"transport: {config.grpc.transport}")
     _warn_of_unreachable_tenants(config)
     _warn_of_billing_gaps(config)
     _warn_of_unknown_engine_fields(config)

@@ -50,8 +50,11 @@ class Transport(Protocol):
     async def wait_in_line(self) -> None:
         """Takes as long as a message now waits inside the transport, where no timer of the loop shows it."""
 
-    def hand_over(self) -> None:
-        """Asks clients to open their next calls on a new connection, which may lead to another replica."""
+    def hand_over(self) -> float:
+        """Has clients move to new connections, which may lead to another replica.
+
+        Gives the seconds after which the last of them will have been told.
+        """
 
     async def stop(self) -> None:
         """Ends the calls that are left."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # The versions whose internals `grpcio_batched_call` has been tested against.
 TESTED_GRPCIO = ("1.86.",)
+MAX_AGE_JITTER = 1.1  # grpcio gives each connection up to a tenth more
 
 GRPC_OPTIONS = (
     # Envoy's buffer bounds a message. A lower limit here would turn our 413 into its 500.
@@ -45,6 +46,7 @@ class GrpcioServer:
     def __init__(self, serve: Serve, tls: Tls, max_connection_age_seconds: float | None) -> None:
         self._serve = serve
         self._tls = tls
+        self._max_connection_age_seconds = max_connection_age_seconds
         self._server = grpc.aio.server(options=(*GRPC_OPTIONS, _stack_option(max_connection_age_seconds)))
         self._health = health.aio.HealthServicer()
         process: Any = grpc.stream_stream_rpc_method_handler(self._process)
@@ -76,8 +78,9 @@ class GrpcioServer:
         if self._acceptor:
             await self._acceptor.wait_in_line()
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> float:
         """grpcio sends GOAWAY on demand only as it stops taking calls. Connections move on as they age."""
+        return (self._max_connection_age_seconds or 0) * MAX_AGE_JITTER
 
     async def stop(self) -> None:
         if self._acceptor:

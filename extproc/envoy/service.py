@@ -34,9 +34,10 @@ class ProcessorServer:
     async def wait_in_line(self) -> None:
         await self._transport.wait_in_line()
 
-    async def begin_drain(self) -> None:
+    async def begin_drain(self) -> float:
+        """Gives the seconds that Envoy needs to leave its connections, if it has another replica."""
         await self.set_ready(False)
-        self._transport.hand_over()
+        return self._transport.hand_over()
 
     async def stop(self) -> None:
         """Cancels the streams that are left, and waits until each has settled."""

@@ -318,6 +318,7 @@ def test_a_new_image_and_a_new_pool_leave_the_policies_as_they_are():
 
 def test_pods_restart_for_the_settings_that_are_read_only_at_start_up():
     changes = {
+        "grpc": {"grpc": {"transport": "nghttp2"}},
         "tls": {"secretName": "certificate"},
         "tracing": {"sampleRatio": 0.5},
         "kubernetes": {"strictCertificates": False},
@@ -479,6 +480,7 @@ def test_each_route_and_policy_can_be_switched_off():
 def test_a_picker_has_tls_no_fallbacks_and_no_routes():
     chart = Chart(mode="picker", pools=[{"name": "llama", "inferencePool": "llama"}], **VOLUME)
     assert (chart.config.tls.self_signed, chart.config.routing.fallbacks) == (True, 0)
+    assert chart.config.grpc.max_connection_age_seconds == 30
     assert not chart.kinds & ROUTES_AND_POLICIES
     mounted = Chart(mode="picker", tls={"secretName": "certificate"}, routing={"fallbacks": 2})
     (mount,) = (

@@ -35,6 +35,8 @@ requests:
   # allowEngineFields: [lora_path]  # engine controls that tenants may send; see docs/engine-controls.md
 admission:
   maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer than this or any pool's wake
+grpc:
+  transport: grpcio       # nghttp2 takes less CPU; see docs/performance.md
 drain:
   delaySeconds: 10        # for Envoy to learn that a pod is leaving
   timeoutSeconds: 900     # the pod's grace period is 30 s longer

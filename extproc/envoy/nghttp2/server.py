@@ -57,10 +57,11 @@ class Nghttp2Server:
     async def wait_in_line(self) -> None:
         """There is no line: a turn of the loop reads all that has come."""
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> float:
         for connection in list(self._connections):
             connection.go_away()
         self._loop.call_later(GO_AWAY_AGAIN_SECONDS, self.hand_over)
+        return 0
 
     async def stop(self) -> None:
         if self._listener:

@@ -74,6 +74,8 @@
   {{- if not $config.tls }}{{ $_ = set $config "tls" (dict "selfSigned" true) }}{{ end -}}
   {{- $routing := $config.routing | default dict -}}
   {{- $_ = set $config "routing" (set $routing "fallbacks" (dig "fallbacks" 0 $routing)) -}}
+  {{- /* The gateway dials the Service's address, so only a new connection can reach a new pod. */ -}}
+  {{- $_ = set $config "grpc" (merge ($config.grpc | default dict) (dict "maxConnectionAgeSeconds" 30)) -}}
 {{- end -}}
 {{- toYaml $config -}}
 {{- end -}}
