@@ -318,7 +318,7 @@ def test_a_new_image_and_a_new_pool_leave_the_policies_as_they_are():
 
 def test_pods_restart_for_the_settings_that_are_read_only_at_start_up():
     changes = {
-        "grpc": {"grpc": {"transport": "nghttp2"}},
+        "grpc": {"transport": "nghttp2"},
         "tls": {"secretName": "certificate"},
         "tracing": {"sampleRatio": 0.5},
         "kubernetes": {"strictCertificates": False},
