@@ -32,6 +32,7 @@ from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
+from extproc.exchange.splitter import Splitter
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Member
 from extproc.fleet.registry import Fleet
@@ -39,6 +40,7 @@ from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
 from extproc.routing.provider_health import ProviderHealth
 from extproc.routing.router import Router
+from extproc.routing.splitting import SplitPlanner
 from extproc.routing.waking import PoolWaker
 from extproc.telemetry import Faults
 from extproc.tenants.directory import TenantDirectory
@@ -151,6 +153,7 @@ class Rig:
             limiter=limiter,
             dispatcher=dispatcher,
             forwarder=Forwarder(catalog, overload),
+            splitter=Splitter(SplitPlanner(self._config, self._fleet, router), http),
             outcomes=bus,
             faults=faults,
         )
@@ -200,9 +203,10 @@ class Rig:
     def reload(self, config):
         self._config.replace(self._parse(config))
 
-    def set_pods(self, pods, pool="pool", context=None):
-        """`context` gives each address's max_model_len."""
-        self._fleet.set_members(pool, [Member(address, address, address) for address in pods])
+    def set_pods(self, pods, pool="pool", context=None, roles=None):
+        """`context` gives each address's max_model_len, and `roles` the role of any that is no decoder."""
+        roles = dict.fromkeys(pods, "decode") | (roles or {})
+        self._fleet.set_members(pool, [Member(each, each, each, role=roles[each]) for each in pods])
         for endpoint in self._fleet.pools[pool].values():
             card = {"max_model_len": context[endpoint.address]} if context else {}
             endpoint.models = {model: {"id": model, **card} for model in pods[endpoint.address]}

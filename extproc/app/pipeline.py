@@ -3,6 +3,8 @@
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
+from extproc.app.overload import build_overload_guard
+from extproc.app.splitting import build_splitter
 from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.dispatch import Dispatcher
@@ -47,6 +49,7 @@ def build_pipeline(
         limiter=limiter,
         dispatcher=dispatcher,
         forwarder=Forwarder(context.catalog, overload),
+        splitter=build_splitter(context, router),
         outcomes=context.outcomes,
         faults=context.faults,
     )

@@ -113,8 +113,9 @@ def _export_picks(context: AppContext) -> None:
         pick, usage = outcome.pick, outcome.usage
         if pick is None or usage is None or not pick.prompt_tokens or outcome.endpoint != pick.endpoint:
             return
+        matched = (pick.split if pick.split and pick.split.result == "ok" else pick).matched_tokens
         # The pick counted estimated tokens, so its share is applied to the real count.
-        hits.labels(pick.pool, "predicted").inc(round(usage.input * pick.matched_tokens / pick.prompt_tokens))
+        hits.labels(pick.pool, "predicted").inc(round(usage.input * matched / pick.prompt_tokens))
         if usage.cached_input is not None:
             hits.labels(pick.pool, "reported").inc(usage.cached_input)
 

@@ -84,6 +84,21 @@ class Wake(Section, frozen=True):
     settle_seconds: Annotated[float, Meta(ge=0, le=60)] = 2
 
 
+class Prefill(Section, frozen=True):
+    selector: Annotated[str, Meta(min_length=1)] | None = None
+    endpoints: tuple[str, ...] | None = None
+    when: Literal["cheaper", "always"] = "cheaper"
+    lease_seconds: Annotated[float, Meta(ge=10, le=600)] = 30
+    bootstrap_port: Port = 8998
+    helper: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.selector is not None and self.endpoints is not None:
+            raise ValueError("set at most one of `selector`, `endpoints`")
+        for endpoint in self.endpoints or ():
+            split_address(endpoint)
+
+
 class Pool(Upstream, frozen=True, kw_only=True):
     selector: Annotated[str, Meta(min_length=1)] | None = None
     inference_pool: Name | None = None
@@ -92,6 +107,7 @@ class Pool(Upstream, frozen=True, kw_only=True):
     ports: Annotated[tuple[Port, ...], Meta(min_length=1)] = (8000,)
     models: tuple[Name, ...] = ()
     wake: Wake | None = None
+    prefill: Prefill | None = None
 
     def __post_init__(self) -> None:
         _require_one_of(selector=self.selector, inferencePool=self.inference_pool, endpoints=self.endpoints)
@@ -99,6 +115,20 @@ class Pool(Upstream, frozen=True, kw_only=True):
             split_address(endpoint)
         if self.wake and not self.models:
             raise ValueError("`wake` needs `models`, since a pool with no pod cannot say what it serves")
+
+    @cached_property
+    def prefillers(self) -> "Pool | None":
+        """Where to find the prefillers that are not among its own pods, in the form of a pool."""
+        prefill = self.prefill
+        if prefill is None or (prefill.selector is None and prefill.endpoints is None):
+            return None
+        return Pool(
+            name=self.name,
+            selector=prefill.selector,
+            endpoints=prefill.endpoints,
+            namespace=self.namespace,
+            ports=self.ports,
+        )
 
 
 class Provider(Upstream, frozen=True, kw_only=True):

@@ -35,6 +35,22 @@ class Candidate(Struct, frozen=True):
     terms: Mapping[str, float] = {}
 
 
+SplitReason = Literal["cheaper", "always", "required", "costlier", "too_slow", "no_prefiller", "unsupported"]
+PrefillResult = Literal["", "ok", "refused", "failed", "timed_out", "no_handle", "abandoned"]
+
+
+class Split(Struct, frozen=True):
+    """Why another pod was or was not asked to read the prompt, and how that went."""
+
+    reason: SplitReason
+    whole_cost: int | None = None  # of reading it on the decoder, in tokens of prefill
+    split_cost: int | None = None
+    prefiller: str = ""  # empty unless it was split
+    matched_tokens: int = 0  # that the prefiller was thought to have
+    result: PrefillResult = ""
+    seconds: float | None = None
+
+
 class Pick(Struct, frozen=True):
     """Where a request was sent, and why. Endpoints are HOST:PORT."""
 
@@ -47,6 +63,8 @@ class Pick(Struct, frozen=True):
     considered: int = 1
     candidates: tuple[Candidate, ...] = ()  # the cheapest few, the winner first
     was_ignored: bool = False  # Envoy says that it never tried the endpoint
+    rank: int | None = None  # the data-parallel engine, if the endpoint has several
+    split: Split | None = None  # only in a pool with prefillers
 
 
 class Request(Struct, frozen=True, kw_only=True):

@@ -67,9 +67,10 @@ def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
     if exchange.forwarded_at is None or exchange.api.kind != "inference":
         return exchange.usage()
     progress = exchange.placement.progress
-    return final_usage(
+    usage = final_usage(
         ending, exchange.estimate, exchange.response, progress, exchange.forwarded_at, exchange.clock()
     )
+    return exchange.placement.with_true_cached_count(usage)
 
 
 def _counts_as_request(exchange: "Exchange", ending: Ending, usage: Usage | None) -> bool:

@@ -142,6 +142,8 @@ class Exchange:
     def act_for(self, principal: Principal) -> None:
         self.principal = principal
         self.request = replace(self.request, tenant=principal.tenant, key_name=principal.key_name)
+        if self.credentials_are_ours:
+            self.head.authorization = ""
 
     def note_body(self, body: bytes, size: int) -> None:
         """`body` is what to show of it, which for a form is its fields."""
@@ -216,6 +218,10 @@ class Exchange:
             if self.principal.is_confined and self.request.served_model and status < 500:
                 self.placement.check_served_by(served_by, self.request.served_model)
         config = self.config
+        self.head.authorization = ""
+        if self.placement.prefill and status < 400:
+            was_retried = bool(config.routing.retry_on) and (attempts or 1) > 1
+            self.placement.prefill.note_response(is_stream=self.parsed.stream, was_turned_away=was_retried)
         keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
         if self.api.kind == "stored_response" and self.stored_response:
             self.edits = ResponseEdits(self.stored_response.alias)
@@ -292,7 +298,7 @@ class Exchange:
 
     def usage(self) -> Usage | None:
         """What the response has used so far."""
-        return self.response.usage() if self.response else None
+        return self.placement.with_true_cached_count(self.response.usage() if self.response else None)
 
     @property
     def usage_reports(self) -> int:
@@ -354,6 +360,8 @@ class Exchange:
         self.placement.progress.note_response(self.clock(), is_work=True)
         if lease := self.placement.lease:
             self._faults.contain(lease.first_token)
+        if prefill := self.placement.prefill:
+            self._faults.contain(prefill.succeed)
 
     @property
     def _is_stored(self) -> bool:

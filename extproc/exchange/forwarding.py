@@ -14,7 +14,7 @@ from extproc.exchange.rewriting import (
     with_tokens_per_chunk,
 )
 from extproc.exchange.route import RouteTarget
-from extproc.fleet.catalog import Catalog
+from extproc.fleet.catalog import Catalog, upstream_name
 from extproc.fleet.engines import HOSTED, Engine, engine_named
 from extproc.formats.jsonbytes import InvalidJson
 
@@ -38,6 +38,8 @@ class Forwarder:
     ) -> Forward:
         """Works out the changes, and marks the request as sent. `target` is None if we do not steer."""
         model = target.upstream_model if target else exchange.parsed.model
+        if lease := exchange.placement.lease:
+            model = upstream_name(lease.endpoint, model)
         if body is not None:
             try:
                 body = self.rewrite_body(exchange, body, model, response_is_editable)

@@ -18,6 +18,7 @@ class RequestHead(Struct, kw_only=True):
     method: str  # empty if Envoy did not show us the headers
     path: str  # as a server will see it
     query: str  # it may hold the client's key, so it is cleared once the request is sent
+    authorization: str  # for a prefiller; cleared at once if it was meant for us, or else at the response
     api: Api
     path_id: str  # the model or the response that the path names
     content_type: str
@@ -55,6 +56,7 @@ def read_head(method: str, target: str, headers: Mapping[str, str], config: Conf
         method=method,
         path=path,
         query=target.partition("?")[2],
+        authorization=headers.get("authorization", ""),
         api=api,
         path_id=path_id,
         content_type=headers.get("content-type", ""),

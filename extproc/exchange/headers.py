@@ -8,6 +8,8 @@ POOL = "x-extproc-pool"
 TENANT = "x-extproc-tenant"
 # Ours to set: a client's own copy never survives.
 OWNED = (DESTINATION, POOL, TENANT)
+PREFILLER = "x-prefiller-host-port"  # for llm-d's helper
+RANK = "x-data-parallel-rank"
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 REQUEST_ID = "x-request-id"

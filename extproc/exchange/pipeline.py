@@ -21,6 +21,7 @@ from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.reading import excuse_unknown_model, read_body
 from extproc.exchange.route import RouteTarget
 from extproc.exchange.screening import engine_priority, screen
+from extproc.exchange.splitter import Splitter
 from extproc.exchange.targets import TargetChooser
 from extproc.fleet.catalog import Catalog
 from extproc.formats.jsonbytes import InvalidJson
@@ -71,6 +72,7 @@ class RequestPipeline:
     limiter: Limiter
     dispatcher: Dispatcher
     forwarder: Forwarder
+    splitter: Splitter
     outcomes: OutcomeBus
     faults: Faults
 
@@ -112,7 +114,11 @@ class RequestPipeline:
                 subset = await source.allowed_addresses(chooser.target)
                 await self._reserve(exchange)
                 await self.dispatcher.admit(exchange, chooser, subset)
-        return self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
+        forward = self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
+        if self.splitter.applies_to(exchange):
+            async with source.while_wanted():
+                forward = await self.splitter.split(exchange, forward)
+        return forward
 
     def read_late_body(
         self, exchange: Exchange, response_is_editable: bool, body: bytes, may_edit: bool

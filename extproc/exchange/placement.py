@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from extproc.config.schema import Provider
-from extproc.domain.values import Outcome, Refusal
+from extproc.domain.values import Outcome, Refusal, Usage
+from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.progress import Progress
@@ -35,6 +36,7 @@ class Placement:
         providers: ProviderHealth,
     ) -> None:
         self.lease: Lease | None = None
+        self.prefill: RemotePrefill | None = None
         self.provider: Provider | None = None
         self.queued_seconds = 0.0
         self._fleet = fleet
@@ -58,7 +60,9 @@ class Placement:
 
     @property
     def progress(self) -> Progress:
-        """The endpoint's. Of a server that is none of ours, nothing is known."""
+        """That of the endpoint at work on it. Of a server that is none of ours, nothing is known."""
+        if self.prefill and not self.prefill.has_ended:
+            return self.prefill.lease.endpoint.progress
         return self.lease.endpoint.progress if self.lease else Progress()
 
     @property
@@ -127,7 +131,12 @@ class Placement:
                 response_id, ResponseOwner(tenant, where, self.pool, tokens, alias)
             )
 
+    def with_true_cached_count(self, usage: Usage | None) -> Usage | None:
+        return self.prefill.correct(usage) if self.prefill and usage else usage
+
     def release(self, outcome: Outcome) -> None:
+        if self.prefill:
+            self.prefill.close()
         self._demand.forget(self)
         if self.lease:
             self.lease.release(outcome)

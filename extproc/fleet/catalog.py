@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from extproc.config import LiveConfig
 from extproc.config.schema import Alias, Target
 from extproc.fleet.endpoint import Endpoint, ModelCard
+from extproc.fleet.engines import engine_owning
 from extproc.fleet.registry import Fleet
 
 # How long a model whose pods have all gone answers 503 rather than 404.
@@ -33,7 +34,22 @@ def context_length(endpoint: Endpoint, model: str) -> float:
     return length if type(length) is int and length > 0 else math.inf
 
 
+def upstream_name(endpoint: Endpoint, model: str) -> str:
+    """What to ask an endpoint for. SGLang takes an adapter's bare name for the base model's."""
+    return _adapter_name(endpoint.models.get(model, {})) or model
+
+
+def _adapter_name(card: ModelCard) -> str | None:
+    parent = card.get("parent")
+    if not isinstance(parent, str) or not parent or parent == card.get("id"):
+        return None
+    separator = engine_owning(card).adapter_separator
+    return f"{parent}{separator}{card.get('id')}" if separator else None
+
+
 def _other_names(card: ModelCard) -> list[str]:
+    if (asked_as := _adapter_name(card)) is not None:
+        return [asked_as]
     names = card.get("aliases")
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
@@ -49,7 +65,7 @@ class Catalog:
         self._learned: dict[str, _Model] = {}
         self._serving: dict[str, list[Endpoint]] = {}
         self._shortest_context: dict[str, float] = {}
-        self._listed_names: dict[str, str] = {}  # by the other names that llama.cpp's cards give a model
+        self._listed_names: dict[str, str] = {}  # by the other names that an engine takes for a model
         self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
         fleet.subscribe(self._on_fleet_change)
         config.subscribe(self._on_fleet_change)

@@ -2,21 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
 from functools import partial
-from typing import Any
+
+from msgspec.structs import replace
 
 from extproc.config import LiveConfig
 from extproc.config.schema import Pool
+from extproc.fleet.endpoint import Member
 from extproc.fleet.pods import PodSource
 from extproc.fleet.registry import Fleet
 from extproc.fleet.static import follow_static
+from extproc.fleet.watch import Freshness
 
 
 class Discovery:
     def __init__(self, config: LiveConfig, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
-        self._watched: dict[str, PodSource] = {}
+        self._watched: dict[str, list[PodSource]] = {}
         self._changed = asyncio.Event()
         config.subscribe(self._changed.set)
 
@@ -24,16 +26,15 @@ class Discovery:
         """Empty once every pool has reported."""
         for pool in self._config.current.pools:
             if pool.name not in self._fleet.pools:
-                watches = self._watched[pool.name].freshness.values() if pool.name in self._watched else ()
-                problems = [watch.problem for watch in watches if watch.problem]
+                problems = [watch.problem for watch in self._watches(pool.name) if watch.problem]
                 return ": ".join([f"discovery has not synced the pool {pool.name}", *problems])
         return ""
 
     def staleness(self) -> dict[str, float]:
         """For each Kubernetes pool, the seconds since its pods were last known to be current."""
         return {
-            name: time.monotonic() - min(watch.heard_at for watch in source.freshness.values())
-            for name, source in self._watched.items()
+            name: time.monotonic() - min(watch.heard_at for watch in self._watches(name))
+            for name in self._watched
         }
 
     async def run(self) -> None:
@@ -52,10 +53,25 @@ class Discovery:
                     tasks[pool] = group.create_task(self._follow(pool))
                 await self._changed.wait()
 
-    def _follow(self, pool: Pool) -> Coroutine[Any, Any, None]:
-        publish = partial(self._fleet.set_members, pool.name)
-        if pool.endpoints is not None:
-            return follow_static(pool, publish)
+    async def _follow(self, pool: Pool) -> None:
+        """Publishes the pool's own pods and its prefillers together, once both are known."""
+        sources = [pool, pool.prefillers] if pool.prefillers else [pool]
+        found: dict[int, list[Member]] = {}
+
+        def publish(at: int, members: list[Member]) -> None:
+            found[at] = [replace(member, role="prefill") for member in members] if at else members
+            if len(found) == len(sources):
+                self._fleet.set_members(pool.name, [*found[0], *found.get(1, ())])
+
         strict = self._config.current.kubernetes.strict_certificates
-        source = self._watched[pool.name] = PodSource(pool, publish, strict)
-        return source.run()
+        async with asyncio.TaskGroup() as group:
+            for at, source in enumerate(sources):
+                if source.endpoints is not None:
+                    group.create_task(follow_static(source, partial(publish, at)))
+                else:
+                    watched = PodSource(source, partial(publish, at), strict)
+                    self._watched.setdefault(pool.name, []).append(watched)
+                    group.create_task(watched.run())
+
+    def _watches(self, pool: str) -> list[Freshness]:
+        return [watch for source in self._watched.get(pool, ()) for watch in source.freshness.values()]

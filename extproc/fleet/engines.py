@@ -8,9 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from extproc.fleet.endpoint import EngineLoad
+from extproc.fleet.endpoint import EngineLoad, ModelCard, RankLoad
 
-MAX_SERIES = 256  # of one metric
+MAX_SERIES = 1024  # of one metric
 MAX_LINE_BYTES = 8192
 MAX_VALUE = 1e12
 
@@ -22,8 +22,11 @@ class Engine(Struct, frozen=True):
     owned_by: str  # in its /v1/models, which names it when its metrics are off
     waiting: str
     running: str
+    waiting_for_room: tuple[str, ...] = ()  # a metric, and the label of its series to prefer to `waiting`
     cache_use: tuple[str, ...] = ()  # the first that is there
     cache_info: tuple[str, ...] = ()  # a metric, and those of its labels whose product is the cache's size
+    cache_info_is_total: bool = False  # every rank's series has the product for them all
+    cache_tokens_label: str = ""  # one with the rank's own size, which newer versions have
     cache_size: tuple[tuple[str, ...], ...] = ()  # or else metrics to multiply; the first set that is there
     adapters: str = ""
     awake: tuple[str, ...] = ()  # a metric, and the label of its series that is 0 while the engine sleeps
@@ -37,6 +40,13 @@ class Engine(Struct, frozen=True):
     takes_stream_interval: bool = False  # the number of tokens in a chunk, in a request's body
     priority_header: str = ""
     priority_sign: int = 1  # -1 where a lower number goes first
+    rank_label: re.Pattern[bytes] | None = None  # finds the data-parallel rank among a series' labels
+    rank_dialects: tuple[str, ...] = ()  # those whose requests it sends to the rank in their header
+    settings_path: str = ""  # says how many ranks there are, where /metrics has only one node's
+    adapter_separator: str = ""  # it runs an adapter only if asked for the base's name, this, and the adapter's
+    # How a prefiller and a decoder find each other, and the dialects whose requests have the fields for it.
+    handoff: Literal["handle", "room"] | None = None
+    handoff_dialects: tuple[str, ...] = ()
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
@@ -46,14 +56,21 @@ ENGINES = (
         "vllm",
         "vllm:num_requests_waiting",
         "vllm:num_requests_running",
+        waiting_for_room=("vllm:num_requests_waiting_by_reason", 'reason="capacity"'),
         cache_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         cache_info=("vllm:cache_config_info", "block_size", "num_gpu_blocks"),
+        cache_info_is_total=True,
+        cache_tokens_label="kv_cache_size_tokens",
         adapters="vllm:lora_requests_info",
         awake=("vllm:engine_sleep_state", 'sleep_state="awake"'),
         steps="vllm:iteration_tokens_total_count",
         takes_stream_interval=True,
         priority_header="x-vllm-priority",
         priority_sign=-1,
+        rank_label=re.compile(rb'\bengine="(\d{1,4})"'),
+        rank_dialects=("chat", "completions", "messages"),
+        handoff="handle",
+        handoff_dialects=("chat", "completions", "responses", "messages"),
     ),
     Engine(
         "sglang",
@@ -66,6 +83,12 @@ ENGINES = (
         cache_info=("sglang:cache_config_info", "page_size", "num_pages"),
         cache_size=(("sglang:page_size", "sglang:num_pages"), ("sglang:max_total_num_tokens",)),
         priority_header="x-override-priority",
+        rank_label=re.compile(rb'\bdp_rank="(\d{1,4})"'),
+        rank_dialects=("chat", "completions", "responses", "messages"),
+        settings_path="/server_info",
+        adapter_separator=":",
+        handoff="room",
+        handoff_dialects=("chat", "completions", "responses"),
         own_paths=("/v1/classify",),
     ),
     Engine(
@@ -89,6 +112,7 @@ ENGINES = (
     ),
 )
 _BY_NAME = {engine.name: engine for engine in ENGINES}
+_BY_OWNER = {engine.owned_by: engine for engine in ENGINES}
 _UNRECOGNISED = Engine("", "", "", "")
 # A provider may refuse any field that its API lacks.
 HOSTED = Engine("hosted", "", "", "", running_counts=None)
@@ -101,45 +125,86 @@ def engine_named(name: str) -> Engine:
     return _BY_NAME.get(name, _UNRECOGNISED)
 
 
+def engine_owning(card: ModelCard) -> Engine:
+    return _BY_OWNER.get(str(card.get("owned_by")), _UNRECOGNISED)
+
+
 def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
     """The engine's name and its load, or None if the page is no known engine's."""
     page = b"\n" + page
     for engine in ENGINES:
-        if waiting := _values(page, engine.waiting):
-            running = _values(page, engine.running)
-            use = next(filter(None, (_values(page, name) for name in engine.cache_use)), None)
-            steps = _values(page, engine.steps) if engine.steps else []
+        if waiting := _waiting(page, engine):
+            running = _by_rank(page, engine, engine.running)
+            use = next(filter(None, (_by_rank(page, engine, name) for name in engine.cache_use)), {})
+            sizes = _cache_tokens(page, engine)
+            steps = [value for _, value in _samples(page, engine.steps)] if engine.steps else []
             adapters, max_adapters = _adapters(page, engine)
+            ranks = [
+                RankLoad(waiting[rank], running.get(rank), use.get(rank), int(sizes.get(rank, 0)) or None)
+                for rank in sorted(waiting)
+            ]
             return engine.name, EngineLoad(
                 read_at=read_at,
-                waiting=sum(waiting),
-                running=sum(running) if running else None,
-                cache_use=min(1, sum(use) / len(use)) if use else None,
-                cache_tokens=_cache_tokens(page, engine),
+                waiting=sum(waiting.values()),
+                running=sum(running.values()) if running else None,
+                cache_use=min(1, sum(use.values()) / len(use)) if use else None,
+                cache_tokens=int(min(sum(sizes.values()), MAX_VALUE)) or None,
                 adapters=adapters,
                 max_adapters=max_adapters,
                 asleep=_is_asleep(page, engine),
                 steps=sum(steps) if steps else None,
                 is_step_a_token=len(steps) == 1 and not engine.steps_sum_requests,
+                ranks=tuple(ranks) if len(ranks) > 1 else (),
             )
     return None
 
 
-def _cache_tokens(page: bytes, engine: Engine) -> int | None:
-    """Added up over the series, of which a data-parallel server has one for each engine."""
-    sizes = []
+def _waiting(page: bytes, engine: Engine) -> dict[int, float]:
+    total = _by_rank(page, engine, engine.waiting)
+    if total and engine.waiting_for_room:
+        return total | _by_rank(page, engine, *engine.waiting_for_room)
+    return total
+
+
+def _cache_tokens(page: bytes, engine: Engine) -> dict[int, float]:
+    """Each rank's."""
+    sizes: dict[int, float] = {}
     if engine.cache_info:
         name, *factors = engine.cache_info
-        series = [_labels(labels) for labels, _ in _samples(page, name)]
-        sizes = [math.prod(_number(labels.get(factor, "")) or 0 for factor in factors) for labels in series]
-    for names in engine.cache_size:
-        sizes = sizes or list(map(math.prod, zip(*(_values(page, name) for name in names), strict=False)))
-    return int(min(sum(sizes), MAX_VALUE)) or None
+        series = {_rank(engine, labels): _labels(labels) for labels, _ in _samples(page, name)}
+        sharers = len(series) if engine.cache_info_is_total else 1
+        for rank, labels in series.items():
+            product = math.prod(_number(labels.get(factor, "")) or 0 for factor in factors)
+            sizes[rank] = _number(labels.get(engine.cache_tokens_label, "")) or product / sharers
+    for names in () if sizes else engine.cache_size:
+        values = [_by_rank(page, engine, name) for name in names]
+        if all(values):
+            sizes = {rank: math.prod(each.get(rank, 0) for each in values) for rank in values[0]}
+            break
+    return {rank: min(size, MAX_VALUE) for rank, size in sizes.items()}
+
+
+def _by_rank(page: bytes, engine: Engine, name: str, label: str = "") -> dict[int, float]:
+    """A gauge for each data-parallel rank, from the series that have `label`.
+
+    A rank's other series repeat it for each tensor or pipeline rank, or are its parts by priority.
+    """
+    found: dict[int, float] = {}
+    for labels, value in _samples(page, name):
+        if label.encode() in labels:
+            rank = _rank(engine, labels)
+            found[rank] = max(value, found.get(rank, 0))
+    return found
+
+
+def _rank(engine: Engine, labels: bytes) -> int:
+    match = engine.rank_label.search(labels) if engine.rank_label else None
+    return int(match[1]) if match else 0
 
 
 def _adapters(page: bytes, engine: Engine) -> tuple[frozenset[str], int | None]:
     """Old series stay on the page. The value is a time, so the largest is current."""
-    series = _samples(page, engine.adapters, limit=16 * MAX_SERIES) if engine.adapters else ()
+    series = _samples(page, engine.adapters, limit=4 * MAX_SERIES) if engine.adapters else ()
     labels = _labels(max(series, key=lambda sample: sample[1], default=(b"", 0))[0])
     names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"
     slots = int(_number(labels.get("max_lora", "")) or 0)
@@ -151,10 +216,6 @@ def _is_asleep(page: bytes, engine: Engine) -> bool:
         return False
     name, label = engine.awake
     return any(value == 0 and label.encode() in labels for labels, value in _samples(page, name))
-
-
-def _values(page: bytes, name: str) -> list[float]:
-    return [value for _, value in _samples(page, name)]
 
 
 def _samples(page: bytes, name: str, limit: int = MAX_SERIES) -> Iterator[tuple[bytes, float]]:

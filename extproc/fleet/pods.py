@@ -1,7 +1,7 @@
 """A pool of pods, chosen by a label selector or by an InferencePool."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,12 +11,14 @@ from msgspec import Raw, Struct
 
 from extproc.config.schema import Pool
 from extproc.domain.address import join_address
-from extproc.fleet.endpoint import Member
+from extproc.fleet.endpoint import Member, Role
 from extproc.fleet.watch import Freshness, Resource, Watch
 
 CORDON_ANNOTATION = "llm-extproc/cordon"
 # The Inference Extension's way for a pod to say which of the pool's ports it serves.
 ACTIVE_PORTS_ANNOTATION = "inference.networking.k8s.io/active-ports"
+ROLE_LABEL = "llm-d.ai/role"
+_ROLES: dict[str, Role] = {"prefill": "prefill", "prefill-decode": "both", "both": "both"}
 PODS = "/api/v1/namespaces/{}/pods"
 INFERENCE_POOLS = "/apis/inference.networking.k8s.io/v1/namespaces/{}/inferencepools"
 
@@ -39,8 +41,24 @@ class _PodStatus(Struct):
     conditions: list[_Condition] = []
 
 
+class _Container(Struct):
+    image: str = ""
+
+
+class _PodSpec(Struct, rename="camel"):
+    containers: list[_Container] = []
+    init_containers: list[_Container] = []
+
+
 class _Pod(Resource):
+    spec: _PodSpec = msgspec.field(default_factory=_PodSpec)
     status: _PodStatus = msgspec.field(default_factory=_PodStatus)
+
+
+def role_of(labels: Mapping[str, str]) -> Role | None:
+    """None for a pod that only encodes images, and so can serve no part of a request for us."""
+    label = labels.get(ROLE_LABEL, "")
+    return None if label == "encode" else _ROLES.get(label.removeprefix("encode-"), "decode")
 
 
 def members_of(ports: tuple[int, ...], raw_pod: Raw) -> list[Member] | None:
@@ -48,13 +66,19 @@ def members_of(ports: tuple[int, ...], raw_pod: Raw) -> list[Member] | None:
     pod = msgspec.json.decode(raw_pod, type=_Pod)
     metadata, status = pod.metadata, pod.status
     ready = _Condition("Ready", "True") in status.conditions and status.phase not in ("Failed", "Succeeded")
-    if not ready or not status.ip or metadata.deletion_timestamp:
+    role = role_of(metadata.labels)
+    if role is None or not ready or not status.ip or metadata.deletion_timestamp:
         return None
     if (listed := metadata.annotations.get(ACTIVE_PORTS_ANNOTATION)) is not None:
         active = {entry.strip() for entry in listed.split(",")}
         ports = tuple(port for port in ports if str(port) in active)
     cordoned = metadata.annotations.get(CORDON_ANNOTATION, "").strip().lower() == "true"
-    return [Member(metadata.uid, join_address(status.ip, port), metadata.name, cordoned) for port in ports]
+    images = [container.image for container in (*pod.spec.init_containers, *pod.spec.containers)]
+    has_helper = any("llm-d" in image and "sidecar" in image for image in images)
+    return [
+        Member(metadata.uid, join_address(status.ip, port), metadata.name, cordoned, role, has_helper)
+        for port in ports
+    ]
 
 
 def selection_of(raw_inference_pool: Raw) -> Selection:

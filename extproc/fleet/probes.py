@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import aiohttp
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from extproc.config import Config, LiveConfig
 from extproc.fleet.endpoint import Endpoint, EngineLoad, ModelCard
-from extproc.fleet.engines import ENGINES, read_load
+from extproc.fleet.engines import engine_named, engine_owning, read_load
 from extproc.fleet.registry import Fleet
 
 TICK_SECONDS = 0.05
@@ -32,7 +33,6 @@ STAND_IN_SECONDS = 2
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 
 _UNREACHABLE_ERRORS = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
-_ENGINES_BY_OWNER = {engine.owned_by: engine.name for engine in ENGINES}
 
 log = structlog.get_logger()
 
@@ -49,6 +49,11 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
+class _Settings(msgspec.Struct):
+    dp_size: int
+    attn_dp_size: int = 1
+
+
 @dataclass(slots=True)
 class _Schedule:
     """Of one page of one endpoint."""
@@ -56,6 +61,7 @@ class _Schedule:
     path: str
     last: float = float("-inf")
     failures: int = 0
+    ranks: int | None = None  # by the engine's settings, once they have been asked for
     task: asyncio.Task[None] | None = None
 
 
@@ -113,7 +119,7 @@ class Prober:
         endpoint.models = models
         endpoint.probed = True
         for card in models.values():
-            endpoint.engine = endpoint.engine or _ENGINES_BY_OWNER.get(str(card.get("owned_by")), "")
+            endpoint.engine = endpoint.engine or engine_owning(card).name
         if endpoint in self._schedules:
             self._schedules[endpoint][0].last = time.monotonic()
         if changed:
@@ -128,7 +134,7 @@ class Prober:
             endpoint.asleep = load is not None and load.asleep
         endpoint.is_reachable = is_reachable
         endpoint.engine = engine or endpoint.engine
-        endpoint.load = load
+        endpoint.set_load(load)
         if load and load.steps is not None:
             endpoint.progress.note_reading(load.read_at, load.steps, load.cache_use, load.is_step_a_token)
         if endpoint in self._schedules:
@@ -192,6 +198,9 @@ class Prober:
             reading = read_load(page, began)
             if reading is None:
                 raise ProbeFailed(f"{schedule.path} has no known engine's metrics")
+            engine, load = reading
+            if load.ranks and not await self._sees_every_rank(endpoint, schedule, engine, len(load.ranks)):
+                load = replace(load, ranks=())
         except ProbeFailed as error:
             if not schedule.failures:
                 log.warning("cannot read an endpoint's load", endpoint=endpoint.address, error=str(error))
@@ -199,8 +208,20 @@ class Prober:
             self.set_load(endpoint, "", None, error.is_reachable)
         else:
             schedule.failures = 0
-            self.set_load(endpoint, *reading, is_reachable=True)
+            self.set_load(endpoint, engine, load, is_reachable=True)
         self._sharing.load_read(endpoint)
+
+    async def _sees_every_rank(self, endpoint: Endpoint, schedule: _Schedule, engine: str, seen: int) -> bool:
+        """Picking among the ranks of one node would leave those of the server's other nodes idle."""
+        path = engine_named(engine).settings_path
+        if path and (schedule.ranks is None or schedule.failures):  # after a failure it may have restarted
+            try:
+                settings = msgspec.json.decode(await self._get(endpoint, path), type=_Settings)
+                schedule.ranks = settings.dp_size * settings.attn_dp_size
+            except (ProbeFailed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                log.warning("cannot count an endpoint's ranks", endpoint=endpoint.address, error=str(error))
+                schedule.ranks = 0
+        return not path or schedule.ranks == seen
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
         headers = credentials_for(self._config.current, endpoint)

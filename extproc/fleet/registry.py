@@ -15,7 +15,7 @@ class Fleet:
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
-        """`on_change` runs when endpoints come or go, are cordoned, sleep, wake or list other models."""
+        """`on_change` runs when endpoints come or go, or change their cordon, role, sleep or models."""
         self._subscribers.append(on_change)
 
     def at(self, address: str) -> Endpoint | None:
@@ -29,14 +29,15 @@ class Fleet:
         """Replaces a pool's whole set. An endpoint that stays keeps its object, and so its state."""
         before = self.pools.get(pool)
         after: dict[str, Endpoint] = {}
-        cordon_changed = False
-        for member in members:
-            key = f"{pool}/{member.uid}/{member.address}"
+        has_changed = False
+        for key, member in {f"{pool}/{each.uid}/{each.address}": each for each in members}.items():
             endpoint = (before or {}).get(key) or Endpoint(key, pool, member.address, member.name)
-            cordon_changed |= endpoint.cordoned != member.cordoned
+            has_changed |= (endpoint.cordoned, endpoint.role) != (member.cordoned, member.role)
             endpoint.cordoned = member.cordoned
+            endpoint.role = member.role
+            endpoint.has_helper = member.has_helper
             after[key] = endpoint
-        if cordon_changed or after != before:
+        if has_changed or after != before:
             self.pools[pool] = after
             self.changed()
 

@@ -29,6 +29,7 @@ class Metadata(Struct, rename="camel"):
     name: str = ""
     resource_version: str = ""
     deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     next_page: str = msgspec.field(default="", name="continue")
 

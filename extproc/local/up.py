@@ -11,6 +11,8 @@ from extproc.app.process import StopSignals
 from extproc.app.sidecar import POLL_SECONDS, Sidecar, running_sidecar
 from extproc.config import ConfigError, LiveConfig
 from extproc.domain.address import join_address, split_address
+from collections.abc import Iterable
+from extproc.fleet.endpoint import Endpoint
 from extproc.local import bootstrap
 from extproc.local.envoy import LocalEnvoy, find_envoy
 from extproc.local.replicas import Replica
@@ -88,8 +90,7 @@ def _keep_in_step(envoy: LocalEnvoy, sidecar: Sidecar, replicas: list[Replica], 
     def configure() -> None:
         current = config.current
         pools = {
-            pool.name: sorted({endpoint.address for endpoint in fleet.pools.get(pool.name, {}).values()})
-            for pool in current.pools
+            pool.name: sorted(_decoders(fleet.pools.get(pool.name, {}).values())) for pool in current.pools
         }
         envoy.configure(
             bootstrap.listener(current, listen, envoy.directory),
@@ -107,7 +108,12 @@ async def _is_in_step(envoy: LocalEnvoy, sidecar: Sidecar) -> bool:
     if sidecar.context.lifecycle.why_unready() or not await envoy.is_serving():
         return False
     known = await envoy.admin("GET", "/clusters")
-    return all(f"::{endpoint.address}::" in known for endpoint in sidecar.context.fleet.endpoints)
+    return all(f"::{address}::" in known for address in _decoders(sidecar.context.fleet.endpoints))
+
+
+def _decoders(endpoints: Iterable[Endpoint]) -> set[str]:
+    """Envoy is told of no prefiller, so that not even a retry gives one a whole request."""
+    return {endpoint.address for endpoint in endpoints if endpoint.role != "prefill"}
 
 
 async def _wait_for_requests(envoy: LocalEnvoy, seconds: float) -> None:

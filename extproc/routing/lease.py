@@ -1,5 +1,7 @@
 """The handle by which one of this replica's requests tells routing how it is going."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from extproc.domain.values import Outcome, Pick
@@ -34,6 +36,24 @@ class Lease:
         self._opened: OpenRequest | None = None  # stays None for a request that takes no engine slot
         self._has_ended = False
         self._enter(endpoint)
+
+    @property
+    def request(self) -> RoutingRequest:
+        return self._request
+
+    @property
+    def server(self) -> str:
+        return self._opened.server if self._opened else self.endpoint.server
+
+    @property
+    def uncached_tokens(self) -> int:
+        return self._opened.uncached_tokens if self._opened else 0
+
+    def set_prefilled(self, is_prefilled: bool) -> None:
+        """Counts the request anew, now that another server is to read its prompt, or has failed to."""
+        self._leave(Verdict.REFUSED)
+        self._request = dataclasses.replace(self._request, is_prefilled=is_prefilled)
+        self._enter(self.endpoint)
 
     def served_by(self, endpoint: Endpoint, attempts: int | None = None) -> None:
         """Moves the lease to the endpoint that answered in place of the pick.

@@ -53,7 +53,7 @@ class LoadTracker:
     def open(self, request: RoutingRequest, server: str) -> OpenRequest:
         prefix = request.prefix()
         matched = self._index.open(prefix, server)
-        uncached = request.prompt_tokens - prefix.tokens_in(matched)
+        uncached = 0 if request.is_prefilled else request.prompt_tokens - prefix.tokens_in(matched)
         opened = OpenRequest(request, server, self._clock(), matched, uncached)
         self.states[server].open(opened, next(self._turns))
         self._outliers.record_open(opened)
@@ -133,7 +133,7 @@ class LoadTracker:
         for pool in self._fleet.pools.values():
             states = {endpoint.server: self.states[endpoint.server] for endpoint in pool.values()}
             is_at_work = any(states[server].requests for server in states.keys() & self._in_service)
-            serving = {each.server for each in pool.values() if each.probed and each.takes_requests}
+            serving = {each.server for each in pool.values() if each.probed and each.is_active}
             serving -= {server for server, state in states.items() if state.health.is_unreachable}
             if is_at_work:
                 for server in serving - self._in_service:

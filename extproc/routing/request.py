@@ -25,6 +25,7 @@ class RoutingRequest:
     tenant: str = ""
     priority: int = 0
     batch: bool = False
+    is_prefilled: bool = False  # another server reads its prompt
     pinned_to: Endpoint | None = None  # holds the stored response that this request names
     hashed_prompt: Prefix | None = None  # given only for another replica's request; read it with `prefix`
 

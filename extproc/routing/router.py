@@ -65,6 +65,10 @@ class Router:
 
     def place(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> Lease:
         """Takes a lease on the best of the candidates, whether or not it has room."""
+        return self.lease(request, *self.pick(request, candidates))
+
+    def pick(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> tuple[Endpoint, Pick]:
+        """The best of the candidates. Take its lease in the same step, or not at all."""
         settings = self._config.current.routing
         reason: str = settings.policy
         if request.pinned_to is not None and request.pinned_to in candidates:
@@ -86,12 +90,15 @@ class Router:
             considered=len(candidates),
             candidates=shown,
         )
-        return Lease(self.load, self._replication, request, winner, pick)
+        return winner, pick
+
+    def lease(self, request: RoutingRequest, endpoint: Endpoint, pick: Pick) -> Lease:
+        return Lease(self.load, self._replication, request, endpoint, pick)
 
     def track(self, endpoint: Endpoint) -> Lease:
         """Counts a request that Envoy placed by itself."""
         pick = Pick(endpoint.pool, endpoint.address, "not steered")
-        return Lease(self.load, self._replication, RoutingRequest(), endpoint, pick)
+        return self.lease(RoutingRequest(), endpoint, pick)
 
     def has_room(self, candidates: Sequence[Endpoint]) -> bool:
         """Whether a request need not wait. Those that are out do not count, unless they are all there is."""

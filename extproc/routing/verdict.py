@@ -35,6 +35,8 @@ _BY_GATEWAY_ERROR = {
     "first_token_timeout": Verdict.TIMED_OUT,
     "deadline_exceeded": Verdict.ABORTED,
     "wrong_endpoint": Verdict.UNKNOWN,
+    "no_ready_prefiller": Verdict.REFUSED,
+    "prefill_expired": Verdict.REFUSED,
     "internal_error": Verdict.UNKNOWN,
     "unusable_body_mode": Verdict.UNKNOWN,
 }

@@ -79,7 +79,7 @@ class Watchdog:
     def _needs_canary(self, endpoint: Endpoint, health: Health, now: float) -> bool:
         if not (health.silence.requests or health.breaks.count or health.wait or health.ejected_for):
             return False
-        if not endpoint.takes_requests or now - health.canary_ended_at < CANARY_INTERVAL_SECONDS:
+        if not endpoint.is_active or now - health.canary_ended_at < CANARY_INTERVAL_SECONDS:
             return False
         if health.wait or health.ejected_for:
             return True

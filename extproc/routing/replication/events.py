@@ -48,6 +48,7 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
     is_adapter: bool
     stream: bool
     batch: bool
+    is_prefilled: bool = False
 
     @classmethod
     def of(cls, id: int, endpoint_key: str, request: RoutingRequest) -> Self:
@@ -62,6 +63,7 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
             is_adapter=request.is_adapter,
             stream=request.stream,
             batch=request.batch,
+            is_prefilled=request.is_prefilled,
         )
 
     def request(self) -> RoutingRequest:
@@ -73,6 +75,7 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
             is_adapter=self.is_adapter,
             stream=self.stream,
             batch=self.batch,
+            is_prefilled=self.is_prefilled,
         )
 
 
@@ -113,6 +116,13 @@ class ResponsesStored(_Event, frozen=True, tag="Stored"):
     owners: dict[str, WireOwner]  # by response id
 
 
+class WireRank(Struct, frozen=True, gc=False):
+    waiting: float
+    running: float | None = None
+    cache_use: float | None = None
+    cache_tokens: int | None = None
+
+
 class WireLoad(Struct, frozen=True, kw_only=True):
     """An EngineLoad. It travels as a map, so here it is the names that are fixed."""
 
@@ -126,6 +136,7 @@ class WireLoad(Struct, frozen=True, kw_only=True):
     asleep: bool = False
     steps: float | None = None
     is_step_a_token: bool = False
+    ranks: tuple[WireRank, ...] = ()
 
     @classmethod
     def of(cls, load: EngineLoad, now: float) -> Self:

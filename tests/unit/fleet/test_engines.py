@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extproc.fleet.endpoint import EngineLoad
+from extproc.fleet.endpoint import EngineLoad, RankLoad
 from extproc.fleet.engines import read_load
 
 CAPTURES = Path(__file__).parents[2] / "data/captures"
@@ -69,9 +69,34 @@ def test_data_parallel_series_are_added_up_and_the_old_cache_name_is_read():
         'vllm:num_requests_waiting_by_reason{engine="1"} 9.0',
         'vllm:gpu_cache_usage_perc{engine="0"} 0.25',
         'vllm:gpu_cache_usage_perc{engine="1"} 0.75',
-        *(f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="10"}} 1' for n in (0, 1)),
+        *(f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="20"}} 1' for n in (0, 1)),
     )
-    assert reading == load(waiting=9, cache_use=0.5, cache_tokens=320)
+    ranks = (RankLoad(0, None, 0.25, 160), RankLoad(9, None, 0.75, 160))  # each repeats the total of blocks
+    assert reading == load(waiting=9, cache_use=0.5, cache_tokens=320, ranks=ranks)
+
+
+def test_vllms_ranks_have_their_own_size_and_a_deferred_request_is_not_waiting_for_room():
+    lines = (
+        'vllm:num_requests_waiting{{engine="{0}"}} 7',
+        'vllm:num_requests_waiting_by_reason{{engine="{0}",reason="capacity"}} {1}',
+        'vllm:num_requests_waiting_by_reason{{engine="{0}",reason="deferred"}} 6',
+        'vllm:cache_config_info{{block_size="16",engine="{0}",kv_cache_size_tokens="90",num_gpu_blocks="20"}} 1',
+    )
+    _, reading = read(*(line.format(*rank) for line in lines for rank in ((10, 1), (9, 0))))
+    assert reading == load(waiting=1, cache_tokens=180, ranks=(RankLoad(0, cache_tokens=90), RankLoad(1, cache_tokens=90)))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sglangs_series_count_once_whatever_their_tensor_ranks_and_priorities(ranks):
+    lines = (
+        'sglang:num_queue_reqs{{dp_rank="{}",priority="",tp_rank="{}"}} 5',
+        'sglang:num_queue_reqs{{dp_rank="{}",priority="1",tp_rank="{}"}} 3',
+        'sglang:num_queue_reqs{{dp_rank="{}",priority="2",tp_rank="{}"}} 2',
+        'sglang:max_total_num_tokens{{dp_rank="{}",tp_rank="{}"}} 1000',
+    )
+    _, reading = read(*(line.format(dp, tp) for line in lines for dp in range(ranks) for tp in range(4)))
+    assert (reading.waiting, reading.cache_tokens) == (5 * ranks, 1000 * ranks)
+    assert reading.ranks == (() if ranks == 1 else 2 * (RankLoad(5, cache_tokens=1000),))
 
 
 def test_the_newest_lora_series_is_current_and_an_adapter_in_both_lists_counts_once():

@@ -1,0 +1,70 @@
+"""The bodies by which one pod prefills a request and another decodes it."""
+
+import json
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec import Raw
+
+from extproc.domain.values import Usage
+from extproc.formats.apis import Api
+from extproc.formats.jsonbytes import InvalidJson, fields, small_value
+
+_HANDLE = "kv_transfer_params"
+_ASK_FOR_HANDLE = (
+    b'{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,'
+    b'"remote_host":null,"remote_port":null}'
+)
+_LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens")
+
+Fields = Mapping[str, Raw | bytes]
+
+
+def fits_one_handle(found: Fields) -> bool:
+    """False if the reply needs what only the pod that reads the prompt has: its tokens' probabilities."""
+    return all(bytes(found.get(key, b"null")) in (b"null", b"false") for key in ("prompt_logprobs", "echo"))
+
+
+def asking_for_handle(found: Fields, api: Api) -> bytes:
+    """For a vLLM prefiller: one token, unstreamed and unstored, with the prompt's blocks kept."""
+    changes = {key: b"1" for key in _LIMIT_KEYS if key in found}
+    if api.operation == "responses":
+        changes |= {"max_output_tokens": b"1", "store": b"false"}
+    else:
+        changes["max_tokens"] = b"1"
+    kept = {key: value for key, value in found.items() if key != "stream_options"}
+    return _encode({**kept, **changes, "stream": b"false", _HANDLE: _ASK_FOR_HANDLE})
+
+
+def read_handle(reply: bytes, api: Api) -> tuple[bytes, Usage] | None:
+    """A vLLM prefiller's handle and usage. The handle stays bytes, since its members vary by version."""
+    with suppress(InvalidJson):
+        handle = fields(reply).get(_HANDLE)
+        if isinstance(members := small_value(handle), dict) and members.get("do_remote_prefill"):
+            parser = api.dialect.parser()
+            parser.read(reply)
+            return bytes(handle or b""), parser.usage(0, 0)
+    return None
+
+
+def with_handle(found: Fields, handle: bytes) -> bytes:
+    return _encode({**found, _HANDLE: handle})
+
+
+def with_room(found: Fields, host: str, port: int, rank: int | None, ranks: int) -> bytes:
+    """For both of SGLang's pods, which meet in a numbered room at the prefiller's bootstrap server."""
+    room = random.getrandbits(62)  # each further prompt or choice takes the next number
+    meeting: dict[str, object] = {"bootstrap_host": f"[{host}]" if ":" in host else host}
+    if rank is not None:
+        room += rank - room % ranks  # by default SGLang works out the rank from the room
+        meeting["disagg_prefill_dp_rank"] = rank
+    meeting |= {"bootstrap_port": port, "bootstrap_room": room}
+    return _encode({**found, **{key: json.dumps(value).encode() for key, value in meeting.items()}})
+
+
+def _encode(found: Fields) -> bytes:
+    pieces: list[bytes | memoryview] = []
+    for key, value in found.items():
+        pieces += (b"," if pieces else b"{", json.dumps(key).encode(), b":", memoryview(value))
+    return b"".join([*pieces, b"}"])
