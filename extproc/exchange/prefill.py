@@ -38,7 +38,7 @@ class RemotePrefill:
         self._record(result, self._clock() - self._began_at)
 
     def use_handle(self, usage: Usage, lease_seconds: float) -> None:
-        """The prefiller's lease on the blocks began at some time after our call did, so we count from that."""
+        """The prefiller's lease on the blocks began at some time after our call, so we count from that."""
         self._usage = usage
         self._handle_good_until = self._began_at + lease_seconds
         self.succeed()

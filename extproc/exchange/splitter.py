@@ -19,8 +19,8 @@ from extproc.domain.address import split_address
 from extproc.domain.values import PrefillResult, Refusal, Split
 from extproc.exchange import headers as names
 from extproc.exchange.exchange import Exchange
-from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.forwarding import Forward
+from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.rewriting import HeaderChanges
 from extproc.fleet.engines import engine_named
 from extproc.formats import handoff

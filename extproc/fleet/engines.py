@@ -43,7 +43,9 @@ class Engine(Struct, frozen=True):
     rank_label: re.Pattern[bytes] | None = None  # finds the data-parallel rank among a series' labels
     rank_dialects: tuple[str, ...] = ()  # those whose requests it sends to the rank in their header
     settings_path: str = ""  # says how many ranks there are, where /metrics has only one node's
-    adapter_separator: str = ""  # it runs an adapter only if asked for the base's name, this, and the adapter's
+    adapter_separator: str = (
+        ""  # it runs an adapter only if asked for the base's name, this, and the adapter's
+    )
     # How a prefiller and a decoder find each other, and the dialects whose requests have the fields for it.
     handoff: Literal["handle", "room"] | None = None
     handoff_dialects: tuple[str, ...] = ()

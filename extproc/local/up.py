@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from extproc.app.process import StopSignals
 from extproc.app.sidecar import POLL_SECONDS, Sidecar, running_sidecar
 from extproc.config import ConfigError, LiveConfig
 from extproc.domain.address import join_address, split_address
-from collections.abc import Iterable
 from extproc.fleet.endpoint import Endpoint
 from extproc.local import bootstrap
 from extproc.local.envoy import LocalEnvoy, find_envoy

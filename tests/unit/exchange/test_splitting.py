@@ -15,7 +15,11 @@ HANDLE = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "added_later"
 
 
 def usage(cached, output):
-    return {"prompt_tokens": 90, "completion_tokens": output, "prompt_tokens_details": {"cached_tokens": cached}}
+    return {
+        "prompt_tokens": 90,
+        "completion_tokens": output,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
 
 
 PREFILLED = {"choices": [], "usage": usage(32, 1), "kv_transfer_params": HANDLE}

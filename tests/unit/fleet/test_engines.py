@@ -80,10 +80,12 @@ def test_vllms_ranks_have_their_own_size_and_a_deferred_request_is_not_waiting_f
         'vllm:num_requests_waiting{{engine="{0}"}} 7',
         'vllm:num_requests_waiting_by_reason{{engine="{0}",reason="capacity"}} {1}',
         'vllm:num_requests_waiting_by_reason{{engine="{0}",reason="deferred"}} 6',
-        'vllm:cache_config_info{{block_size="16",engine="{0}",kv_cache_size_tokens="90",num_gpu_blocks="20"}} 1',
+        'vllm:cache_config_info{{engine="{0}",kv_cache_size_tokens="90",num_gpu_blocks="9"}} 1',
     )
     _, reading = read(*(line.format(*rank) for line in lines for rank in ((10, 1), (9, 0))))
-    assert reading == load(waiting=1, cache_tokens=180, ranks=(RankLoad(0, cache_tokens=90), RankLoad(1, cache_tokens=90)))
+    assert reading == load(
+        waiting=1, cache_tokens=180, ranks=(RankLoad(0, cache_tokens=90), RankLoad(1, cache_tokens=90))
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
