@@ -18,19 +18,28 @@ from testkit.waiting import wait_for
 COMMAND = Path(os.environ.get("TEST_VLLM_PREFIX", ROOT / ".tools/vllm")) / "bin/vllm"
 MAX_RUNNING = 4  # few, so that a test can make a queue
 START_SECONDS = 900
+KV_ROLES = {"prefiller": "kv_producer", "decoder": "kv_consumer"}
 
 
 class VllmServer:
     """Nothing else may use it meanwhile, since tests compare its counters with ours."""
 
-    def __init__(self):
-        self.address = os.environ.get("TEST_VLLM_ADDRESS", "")
+    def __init__(self, role=None):
+        """A "prefiller" or "decoder" is one half of a pair, and has a variable of that name for its address."""
+        self.address = os.environ.get(f"TEST_VLLM_{(role or 'address').upper()}", "")
         self._process = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         if not self.address:
             self.address = free_address()
-            command = [ROOT / "scripts/serve-vllm", self.address.split(":")[1]]
-            command += ["--max-num-seqs", str(MAX_RUNNING)]
+            port = self.address.split(":")[1]
+            command = [ROOT / "scripts/serve-vllm", port, "--max-num-seqs", str(MAX_RUNNING)]
+            if role:
+                command = [
+                    ROOT / "scripts/serve-vllm-half",
+                    port,
+                    KV_ROLES[role],
+                    free_address().split(":")[1],
+                ]
             self._process = subprocess.Popen(
                 command, stdout=self._log, stderr=self._log, start_new_session=True
             )
@@ -50,6 +59,9 @@ class VllmServer:
     def waiting(self):
         return self._read("vllm:num_requests_waiting")[0]
 
+    def metric(self, name, labels):
+        return sum(each.value for each in self._samples(name) if each.labels.items() >= labels.items())
+
     def close(self):
         self.http.close()
         if self._process:
@@ -59,10 +71,13 @@ class VllmServer:
         self._log.close()
 
     def _read(self, *names):
+        samples = self._samples(*names)
+        return [int(sum(sample.value for sample in samples if sample.name == name)) for name in names]
+
+    def _samples(self, *names):
         lines = [line for line in self.http.get("/metrics").text.splitlines() if line.startswith(names)]
         families = text_string_to_metric_families("\n".join(lines))
-        samples = [sample for family in families for sample in family.samples]
-        return [int(sum(sample.value for sample in samples if sample.name == name)) for name in names]
+        return [sample for family in families for sample in family.samples if sample.name in names]
 
     def _is_ready(self):
         if self._process and self._process.poll() is not None:

@@ -169,6 +169,7 @@ def values_schema() -> Schema:
         ),
         "apiKey": secret(NAME),
     }
+    types["Prefill"]["not"] = {"required": ["selector", "endpoints"]}
     types["Pool"]["dependencies"] = {"wake": {"required": ["models"], "properties": {"models": NOT_EMPTY}}}
     del types["Provider"]["properties"]["caFile"]  # Envoy's pods do not have our files
     types["Provider"]["properties"] |= {

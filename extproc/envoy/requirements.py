@@ -71,7 +71,9 @@ class EnvoyRequirements:
     def from_config(cls, config: Config) -> "EnvoyRequirements":
         wakes = [pool.wake.max_wait_seconds for pool in config.pools if pool.wake]
         hold = max([config.admission.max_wait_seconds, *wakes])
-        hold += max((pool.prefill.lease_seconds for pool in config.pools if pool.prefill), default=0)
+        hold += max(
+            (math.ceil(pool.prefill.lease_seconds) for pool in config.pools if pool.prefill), default=0
+        )
         silence = max(hold, config.requests.deadline_seconds or 0, config.requests.first_token_seconds or 0)
         tenant_header = [config.tenant_header.lower()] if config.tenant_header else []
         statuses = config.routing.retry_on

@@ -6,7 +6,11 @@
 {{- range .Values.pools }}{{ if kindIs "map" .wake -}}
   {{- $hold = max $hold (ceil (.wake.maxWaitSeconds | default 300)) -}}
 {{- end }}{{ end -}}
-{{- int $hold -}}
+{{- $prefill := 0 -}}
+{{- range .Values.pools }}{{ if kindIs "map" .prefill -}}
+  {{- $prefill = max $prefill (ceil (.prefill.leaseSeconds | default 30)) -}}
+{{- end }}{{ end -}}
+{{- add $hold $prefill -}}
 {{- end -}}
 
 {{- define "extproc.streamIdleTimeout" -}}

@@ -9,7 +9,7 @@ kind: ServiceAccount
 
 {{- /* Each namespace with a watched pool, and the InferencePools named there. */}}
 {{- $watched := dict }}
-{{- range .Values.pools }}{{ if or .selector .inferencePool }}
+{{- range .Values.pools }}{{ if or .selector .inferencePool (.prefill | default dict).selector }}
 {{- $namespace := .namespace | default $.Release.Namespace }}
 {{- $_ := set $watched $namespace (append (get $watched $namespace | default list) .inferencePool | compact | uniq) }}
 {{- end }}{{ end }}
