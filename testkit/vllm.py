@@ -25,7 +25,7 @@ class VllmServer:
     """Nothing else may use it meanwhile, since tests compare its counters with ours."""
 
     def __init__(self, role=None):
-        """A "prefiller" or "decoder" is one half of a pair, and has a variable of that name for its address."""
+        """A "prefiller" or "decoder" is half of a pair, with a variable of that name for its address."""
         self.address = os.environ.get(f"TEST_VLLM_{(role or 'address').upper()}", "")
         self._process = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
