@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 
-from extproc.doctor import billing, clients, policies, pools, providers, routes, tenants
+from extproc.doctor import billing, clients, policies, pools, prefill, providers, routes, tenants
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
@@ -45,6 +45,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     subject = title(installation.deployment)
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
+    yield from prefill.check_prefillers(installation)
     yield from billing.check_file(installation)
     yield from clients.check_admin_routes(installation)
     yield from tenants.check_keys_can_exist(installation)

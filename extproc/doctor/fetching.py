@@ -14,11 +14,13 @@ from extproc.doctor.objects import (
     Snapshot,
     Unreadable,
     dig,
+    labels_of,
     resolve,
     service_selects,
     title,
 )
 from extproc.fleet.kubernetes_api import KubernetesApi, KubernetesError
+from extproc.fleet.pods import role_of
 
 SIDECAR_LABEL = "app.kubernetes.io/name=llm-extproc"
 PAGE_SIZE = 500
@@ -87,7 +89,7 @@ class Fetcher:
                 and service_selects(service, installation.pod_labels)
             ]
             for pool in installation.config.pools:
-                if pool.endpoints is None:
+                if pool.endpoints is None or (pool.prefill and pool.prefill.selector):
                     await self._read_pods(installation, pool)
                     await self._review_rights(
                         installation, f"pool {pool.name}", _watched_for(pool, installation)
@@ -154,7 +156,16 @@ class Fetcher:
                     self.findings.append(problem(subject, text, "Create it, or correct `inferencePool`."))
                     return
                 selector = ",".join(map("=".join, dig(found, "spec.selector.matchLabels", {}).items()))
-            installation.pods[pool] = await self._list("Pod", namespace, selector)
+            own = await self._list("Pod", namespace, selector) if pool.endpoints is None else []
+            prefillers = [pod for pod in own if role_of(labels_of(pod)) == "prefill"]
+            if pool.prefill and pool.prefill.selector:
+                prefillers += await self._list("Pod", namespace, pool.prefill.selector)
+            if pool.prefill or prefillers:
+                installation.prefillers[pool] = prefillers
+            if pool.endpoints is None:
+                installation.pods[pool] = [
+                    pod for pod in own if role_of(labels_of(pod)) and pod not in prefillers
+                ]
         except (KubernetesError, Unreadable) as error:
             if isinstance(error, KubernetesError) and error.status == 400:
                 self.findings.append(problem(subject, str(error), "Correct its `selector`."))

@@ -53,6 +53,7 @@ class Installation:
     config: Config = field(default_factory=lambda: Config(meter_only=True))
     services: list[Json] = field(default_factory=list)
     pods: dict[Pool, list[Json]] = field(default_factory=dict)  # of the pools whose pods could be listed
+    prefillers: dict[Pool, list[Json]] = field(default_factory=dict)  # of those that split; not in `pods`
     denied: list[Json] = field(default_factory=list)  # the resourceAttributes that its account lacks
 
     @property

@@ -31,12 +31,16 @@ def check_replicas(installation: Installation) -> Iterator[Finding]:
         yield problem(title(deployment), text, "`kubectl describe` and `kubectl logs` on its pods say why.")
 
 
-def check_selectors(installation: Installation) -> Iterator[Finding]:
+def is_ready(pod: Json) -> bool:
     ready = {"type": "Ready", "status": "True"}.items()
+    return any(ready <= each.items() for each in dig(pod, "status.conditions", ()))
+
+
+def check_selectors(installation: Installation) -> Iterator[Finding]:
     for pool, pods in installation.pods.items():
         subject = f"pool {pool.name}"
         selector = pool.selector or f"of the InferencePool {pool.inference_pool}"
-        is_up = any(ready <= each.items() for pod in pods for each in dig(pod, "status.conditions", ()))
+        is_up = any(map(is_ready, pods))
         may_be_at_zero = pool.wake or (pool.models and not pods)
         if may_be_at_zero and not is_up:
             yield not_checked(
@@ -97,10 +101,10 @@ def check_cached_tokens(installation: Installation) -> Iterator[Finding]:
     """Where cached tokens have a price of their own, the servers must report them."""
     servers = [
         (pool, engine, flag, words)
-        for pool, pods in installation.pods.items()
+        for pool, pods in (*installation.pods.items(), *installation.prefillers.items())
         for pod in pods
         for engine, flag in CACHED_TOKENS_FLAGS.items()
-        if (words := _words_of(pod, engine))
+        if (words := words_of(pod, engine))
     ]
     for price in installation.config.prices:
         if price.cached_input in (None, price.input):
@@ -122,7 +126,7 @@ def check_cached_tokens(installation: Installation) -> Iterator[Finding]:
             yield not_checked(f"price of {price.model}", text)
 
 
-def _words_of(pod: Json, engine: str) -> set[str]:
+def words_of(pod: Json, engine: str) -> set[str]:
     """Every word of the commands and variables of the pod's containers that run this engine."""
     words: set[str] = set()
     for container in pod["spec"]["containers"]:

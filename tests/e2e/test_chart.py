@@ -115,6 +115,7 @@ def told_by_the_chart(chart):
         {"tenantHeader": "X-Team", "routing": {"retryOn": []}, "requests": {"deadlineSeconds": 200_000.5}},
         {"pools": [LLAMA | WAKE], "routing": {"retryOn": [502]}, "requests": {"firstTokenSeconds": 1000}},
         {"pools": [LLAMA | WAKE, QWEN | WAKE | {"wake": {"maxWaitSeconds": 2999.5}}]},
+        {"pools": [LLAMA | {"prefill": {}}, QWEN | WAKE | {"prefill": {"leaseSeconds": 40.5}}]},
     ],
 )
 def test_the_chart_tells_envoy_all_that_the_sidecar_requires(values):
@@ -212,6 +213,7 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         ({"tenantHeader": "x-org", "securityPolicy": JWT}, "never sets the tenantHeader"),
         ({"tls": {"selfSigned": True}}, "cannot verify"),
         ({"pools": [LLAMA | {"wake": {}}]}, "/pools/0"),
+        ({"pools": [LLAMA | {"prefill": {"selector": "a=b", "endpoints": []}}]}, "/pools/0/prefill"),
         ({"pools": [LLAMA | {"apiKeyEnv": "LLAMA_KEY"}]}, "LLAMA_KEY, which is not in extraEnv"),
         ({"providers": [OPENAI | {"url": "http://a.example"}]}, "/providers/0/url"),
         ({"providers": [OPENAI], "mode": "picker"}, "need httpRoute.enabled"),
@@ -374,6 +376,15 @@ def test_a_providers_certificate_is_checked_against_its_name_and_authority():
         },
     ]
     assert [each["ports"][0]["port"] for each in chart.all("EndpointSlice")] == [443, 8443]
+
+
+def test_prefillers_may_be_watched_and_envoy_is_not_told_of_them():
+    listed = {"name": "llama", "endpoints": ["192.0.2.7:8000"], "namespace": "far"}
+    chart = Chart(pools=[listed | {"prefill": {"selector": "app=prefill"}}])
+    [role] = [each for each in chart.all("Role") if each["metadata"]["namespace"] == "far"]
+    assert role["rules"][0]["resources"] == ["pods"]
+    assert chart.config.pools[0].prefill.selector == "app=prefill"
+    assert not any("prefill" in str(each) for each in chart.all("Service"))
 
 
 def test_a_pool_that_wakes_keeps_an_endpoint_that_envoy_never_dials():

@@ -1,0 +1,33 @@
+"""Checks of the pools that split prefill from decode."""
+
+from collections.abc import Iterator
+
+from extproc.doctor.findings import Finding, problem
+from extproc.doctor.objects import Installation, Json, labels_of, title
+from extproc.doctor.pools import is_ready, words_of
+from extproc.fleet.pods import role_of
+
+# Without its flag, an engine has no way to send or take a cache.
+TRANSFER_FLAGS = {"vLLM": "--kv-transfer-config", "SGLang": "--disaggregation-mode"}
+
+
+def check_prefillers(installation: Installation) -> Iterator[Finding]:
+    for pool, dedicated in installation.prefillers.items():
+        subject = f"pool {pool.name}"
+        decoders = installation.pods.get(pool, [])
+        prefillers = [*dedicated, *(pod for pod in decoders if role_of(labels_of(pod)) == "both")]
+        is_listed = pool.prefill and pool.prefill.endpoints
+        if any(map(is_ready, decoders)) and not (is_listed or any(map(is_ready, prefillers))):
+            text = "It has no ready prefiller. vLLM's decoders then read all prompts, and SGLang's fail."
+            fix = "Compare `prefill.selector` and llm-d.ai/role with `kubectl get pods --show-labels`."
+            yield problem(subject, text, fix)
+        for engine, flag in TRANSFER_FLAGS.items():
+            if pod := next((each for each in (*dedicated, *decoders) if _lacks(each, engine, flag)), None):
+                text = f"{title(pod)} cannot hand a cache over, so every split prompt is read twice or fails."
+                yield problem(subject, text, f"Add {flag} to {engine}'s arguments.")
+
+
+def _lacks(pod: Json, engine: str, flag: str) -> bool:
+    """False where the flags may be in a file of the engine's own."""
+    words = {word.replace("_", "-").partition(".")[0] for word in words_of(pod, engine)}
+    return bool(words) and words.isdisjoint((flag, "--config"))
