@@ -3,7 +3,6 @@
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
-from extproc.app.overload import build_overload_guard
 from extproc.app.splitting import build_splitter
 from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
