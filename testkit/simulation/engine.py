@@ -17,6 +17,9 @@ STEP_SECONDS = 7e-3
 DECODE_SECONDS_PER_CONTEXT_TOKEN = 43e-9
 PREFILL_SECONDS_PER_TOKEN = 30e-6
 PREFILL_SECONDS_PER_TOKEN_BEFORE = 1e-9
+# From a prefiller to a decoder: 128 KiB a token at 200 Gbit/s, after a second call and a handshake.
+TRANSFER_SECONDS = 10e-3
+TRANSFER_SECONDS_PER_TOKEN = 5.2e-6
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +29,7 @@ class Job:
     output_tokens: int
     on_first_token: Callable[[], None]
     on_done: Callable[[], None]
+    is_prefilled: bool = False  # another engine has read the prompt
     cached_tokens: int = 0
     computed_tokens: int = 0
     last_step: int = 0
@@ -61,6 +65,10 @@ class Engine:
     @property
     def cache_use(self) -> float:
         return self._used_tokens / self.cache_tokens
+
+    def transfer_seconds(self, blocks: Sequence[int], prompt_tokens: int) -> float:
+        """How long it takes to fetch from a prefiller what it lacks of a prompt."""
+        return TRANSFER_SECONDS + TRANSFER_SECONDS_PER_TOKEN * (prompt_tokens - self._hit_tokens(blocks))
 
     def submit(self, job: Job, now: float) -> None:
         self.waiting.append(job)
@@ -144,9 +152,9 @@ class Engine:
         needed = job.private_tokens + BLOCK_TOKENS * sum(block not in pinned for block in job.blocks)
         if self.running and self._used_tokens + needed > self.cache_tokens:
             return False
-        hits = itertools.takewhile(lambda block: block in pinned or block in evictable, job.blocks)
         # An engine always computes the last token, to have something to sample from.
-        job.cached_tokens = job.computed_tokens = min(len(list(hits)) * BLOCK_TOKENS, job.prompt_tokens - 1)
+        job.cached_tokens = min(self._hit_tokens(job.blocks), job.prompt_tokens - 1)
+        job.computed_tokens = job.prompt_tokens - 1 if job.is_prefilled else job.cached_tokens
         for block in job.blocks:
             evictable.pop(block, None)
             pinned[block] = pinned.get(block, 0) + 1
@@ -155,6 +163,10 @@ class Engine:
             evictable.popitem(last=False)
         self._prefilling.append(self.waiting.popleft())
         return True
+
+    def _hit_tokens(self, blocks: Sequence[int]) -> int:
+        hits = itertools.takewhile(lambda block: block in self._pinned or block in self._evictable, blocks)
+        return len(list(hits)) * BLOCK_TOKENS
 
     def _free(self, job: Job) -> None:
         self._private_tokens -= job.private_tokens

@@ -25,12 +25,15 @@ class Flight:
     first_token_at: float | None = None
     on_first_token: Callable[[], None] = lambda: None
     on_end: Callable[[bool], None] = lambda succeeded: None
+    prefiller: "Pod | None" = None  # a policy that splits it sets these two
+    on_prefilled: Callable[[], None] = lambda: None
 
 
 @dataclass(eq=False)
 class Pod:
     name: str
     engine: Engine
+    spec: PodSpec = PodSpec()
     flights: dict[Flight, None] = field(default_factory=dict)
 
 
@@ -97,7 +100,7 @@ class Simulation:
         self._policy.tick()
 
     def _join(self, name: str, spec: PodSpec) -> None:
-        pod = Pod(name, Engine(spec.cache_tokens, spec.speed, spec.max_running))
+        pod = Pod(name, Engine(spec.cache_tokens, spec.speed, spec.max_running), spec)
         self._pods.append(pod)
         self._policy.set_pods(self._pods)
         self._at(spec.dies_at, partial(self._die, pod))
@@ -115,6 +118,20 @@ class Simulation:
         self._policy.route(flight, partial(self._send, flight))
 
     def _send(self, flight: Flight, pod: Pod) -> None:
+        """A prefiller makes one token, and the decoder then fetches the prompt's blocks."""
+        if flight.prefiller is None:
+            return self._submit(flight, pod)
+        blocks, tokens = flight.call.whole_blocks, flight.call.prompt_tokens
+
+        def transfer() -> None:
+            flight.on_prefilled()
+            self._at(
+                self.now + pod.engine.transfer_seconds(blocks, tokens), partial(self._submit, flight, pod)
+            )
+
+        return flight.prefiller.engine.submit(Job(blocks, tokens, 1, lambda: None, transfer), self.now)
+
+    def _submit(self, flight: Flight, pod: Pod) -> None:
         call = flight.call
 
         def first_token() -> None:
@@ -137,5 +154,6 @@ class Simulation:
                 self._unfinished -= 1
 
         job = Job(call.whole_blocks, call.prompt_tokens, call.output_tokens, first_token, done)
+        job.is_prefilled = flight.prefiller is not None
         pod.flights[flight] = None
         pod.engine.submit(job, self.now)

@@ -9,10 +9,11 @@ from functools import partial
 
 from extproc.config import Config, LiveConfig
 from extproc.domain.values import Outcome, Request, Usage
-from extproc.fleet.endpoint import EngineLoad, Member
+from extproc.fleet.endpoint import Endpoint, EngineLoad, Member
 from extproc.fleet.probes import BUSY_INTERVAL_SECONDS, IDLE_INTERVAL_SECONDS
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
+from extproc.routing.lease import Lease
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 from testkit.simulation.engine import BLOCK_TOKENS, Job
@@ -35,14 +36,16 @@ class Production:
         self._router = Router(config, self._fleet, clock)
         self._admission = Admission(config, self._router)
         self._pods: dict[str, Pod] = {}
+        self._candidates: list[Endpoint] = []
         self._ticks = itertools.count()
 
     def set_pods(self, pods: Sequence[Pod]) -> None:
         self._pods = {pod.name: pod for pod in pods}
-        self._fleet.set_members("pool", [Member(name, name, name) for name in self._pods])
+        self._fleet.set_members("pool", self._members(pods))
         for endpoint in self._fleet.endpoints:
             endpoint.probed = True
         self._fleet.changed()
+        self._candidates = [endpoint for endpoint in self._fleet.endpoints if endpoint.takes_requests]
 
     def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
         call, arrived_at = flight.call, self._clock()
@@ -52,7 +55,7 @@ class Production:
             stream=call.stream,
             body_bytes=4 * call.prompt_tokens,
         )
-        ticket = self._admission.submit(request, lambda: self._fleet.endpoints)
+        ticket = self._admission.submit(request, lambda: self._candidates)
 
         def forward() -> None:
             lease, queued = ticket.lease, self._clock() - arrived_at
@@ -73,7 +76,7 @@ class Production:
                 lease.release(outcome)
 
             flight.on_first_token, flight.on_end = lease.first_token, release
-            send(self._pods[lease.endpoint.address])
+            self._send(flight, lease, send)
 
         if ticket.lease:
             forward()
@@ -85,14 +88,7 @@ class Production:
         for endpoint in self._fleet.endpoints:
             interval = BUSY_INTERVAL_SECONDS if self._router.is_busy(endpoint) else IDLE_INTERVAL_SECONDS
             if endpoint.load is None or self._clock() - endpoint.load.read_at > interval - TICK_SECONDS / 2:
-                engine = self._pods[endpoint.address].engine
-                endpoint.load = EngineLoad(
-                    read_at=self._clock(),
-                    waiting=len(engine.waiting),
-                    running=engine.running,
-                    cache_use=engine.cache_use,
-                    cache_tokens=engine.cache_tokens,
-                )
+                endpoint.set_load(self._read(endpoint.address))
                 self._router.observe(endpoint)
         if tick % round(1 / TICK_SECONDS) == 0:
             self._router.tick()
@@ -101,6 +97,22 @@ class Production:
             canary = Job([], *CANARY_TOKENS, on_first_token=lambda: None, on_done=answered)
             self._pods[endpoint.address].engine.submit(canary, self._clock())
         self._admission.tick()
+
+    def _members(self, pods: Sequence[Pod]) -> list[Member]:
+        return [Member(pod.name, pod.name, pod.name, role=pod.spec.role) for pod in pods]
+
+    def _send(self, flight: Flight, lease: Lease, send: Callable[[Pod], None]) -> None:
+        send(self._pods[lease.endpoint.address])
+
+    def _read(self, name: str) -> EngineLoad:
+        engine = self._pods[name].engine
+        return EngineLoad(
+            read_at=self._clock(),
+            waiting=len(engine.waiting),
+            running=engine.running,
+            cache_use=engine.cache_use,
+            cache_tokens=engine.cache_tokens,
+        )
 
 
 @dataclass(eq=False)

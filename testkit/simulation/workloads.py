@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from extproc.fleet.endpoint import Role
 from extproc.local.simulated import BYTES_PER_TOKEN
 from testkit.simulation.engine import BLOCK_TOKENS
 
@@ -40,6 +41,7 @@ class PodSpec:
     max_running: int = 1024
     joins_at: float = 0
     dies_at: float = math.inf
+    role: Role = "decode"
 
 
 @dataclass

@@ -1,0 +1,69 @@
+"""Prefillers and decoders in virtual time, under our rule for splitting and under simpler ones."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from extproc.config import LiveConfig
+from extproc.config.schema import Config, Pool, Prefill
+from extproc.routing.lease import Lease
+from extproc.routing.splitting import SplitPlanner
+from extproc.routing.verdict import Verdict
+from testkit.simulation.playback import Flight, Pod
+from testkit.simulation.policies import Clock, Production
+from testkit.simulation.workloads import Call, PodSpec, Workload, _Source
+
+PREFILLERS = 2
+DECODERS = 6
+THRESHOLD_TOKENS = 2048
+
+
+class Splitting(Production):
+    """The production router and planner. With a `threshold`, it splits just the prompts that lack so much."""
+
+    def __init__(self, clock: Clock, threshold: float | None = None) -> None:
+        super().__init__(clock)
+        prefill = Prefill(when="cheaper" if threshold is None else "always")
+        config = LiveConfig(Config(pools=(Pool(name="pool", endpoints=(), prefill=prefill),)))
+        self._planner = SplitPlanner(config, self._fleet, self._router)
+        self._threshold = threshold or 0
+
+    def _send(self, flight: Flight, lease: Lease, send: Callable[[Pod], None]) -> None:
+        if lease.uncached_tokens >= self._threshold:
+            _, prefill = self._planner.plan(lease, is_required=False, shows_end=True, max_seconds=25)
+            if prefill:
+                flight.prefiller = self._pods[prefill.endpoint.address]
+                flight.on_prefilled = partial(_finish, prefill)
+        super()._send(flight, lease, send)
+
+
+def _finish(prefill: Lease) -> None:
+    prefill.first_token()
+    prefill.end(Verdict.SUCCEEDED)
+
+
+def _on_pairs(calls: list[Call]) -> Workload:
+    return Workload(calls, [*[PodSpec(role="prefill")] * PREFILLERS, *[PodSpec()] * DECODERS])
+
+
+def _unshared(seed: int, per_second: float, medians: Sequence[int]) -> Workload:
+    source = _Source(seed)
+    sizes = random.Random(seed)
+    arrivals = source.arrivals(per_second, round(80 * per_second))
+    return _on_pairs(
+        [source.call(at, (), source.skewed(sizes.choice(medians)), source.skewed(400)) for at in arrivals]
+    )
+
+
+# At a load of 1, splitting every request keeps the prefillers about 60% busy.
+WORKLOADS: dict[str, Callable[[int, float], Workload]] = {
+    "long prompts": lambda seed, load: _unshared(seed, 3.2 * load, [8000]),
+    "short prompts": lambda seed, load: _unshared(seed, 20 * load, [200]),
+    "mixed": lambda seed, load: _unshared(seed, 11 * load, [200, 200, 1000, 8000]),
+}
+RULES: dict[str, Callable[[Clock], Splitting]] = {
+    "cheaper": Splitting,
+    "never": partial(Splitting, threshold=float("inf")),
+    "always": partial(Splitting, threshold=0),
+    "threshold": partial(Splitting, threshold=THRESHOLD_TOKENS),
+}
