@@ -16,7 +16,7 @@ from extproc.routing.lease import Lease
 from extproc.routing.router import Router
 
 # Reading a prompt stalls every request that the pod is decoding.
-PER_STALLED_REQUEST = 0.3
+PER_STALLED_REQUEST = 0.1
 # The second call, the prefiller's one step, and moving the blocks that the decoder lacks.
 HANDOFF = 600
 PER_MOVED_TOKEN = 0.1

@@ -33,7 +33,7 @@ class Flight:
 class Pod:
     name: str
     engine: Engine
-    spec: PodSpec = PodSpec()
+    spec: PodSpec
     flights: dict[Flight, None] = field(default_factory=dict)
 
 

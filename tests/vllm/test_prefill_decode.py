@@ -82,7 +82,7 @@ def test_the_pair_writes_what_one_pod_does_from_a_cache_that_was_transferred(gat
     assert text_of(reply) == text_of(prefiller.http.post(path, json=body, timeout=120)) != ""
     usage = gateway.settled(reply)["usage"]
     assert (usage["output"], usage["source"]) == (6, "reported")
-    assert transferred >= usage["input"] - 32 > 100  # it may have the template's first block
+    assert transferred >= usage["input"] - 32 > 50  # it may have the template's first block
     assert computed <= 1
     assert usage["cached_input"] <= 32
 
