@@ -1,7 +1,7 @@
 """Reads Envoy's messages and builds our replies, which leave here already serialised."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from extproc.domain.values import Usage
@@ -16,6 +16,7 @@ LB_NAMESPACE = "envoy.lb"
 USAGE_NAMESPACE = "llm"
 DUPLEX_CHUNK_BYTES = 64 * 1024  # as Envoy advises
 
+_MAX_TOKEN_CHUNK_BYTES = 2048
 _SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 _ATTRIBUTES = "envoy.filters.http.ext_proc"
 _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
@@ -89,6 +90,19 @@ def reply(
     if reroute:
         common.clear_route_cache = True
     return _serialise(message, metadata)
+
+
+def replace_chunk(chunk: bytes) -> bytes:
+    """The reply that replaces a chunk of the response. An edited stream needs one for every token."""
+    if 0 < len(chunk) <= _MAX_TOKEN_CHUNK_BYTES:
+        return _before_chunk(len(chunk)) + chunk
+    return reply("response", "body", body=chunk)
+
+
+@cache
+def _before_chunk(length: int) -> bytes:
+    """The chunk is that reply's last field, so all before it depends only on its length."""
+    return reply("response", "body", body=bytes(length))[:-length]
 
 
 def steer(

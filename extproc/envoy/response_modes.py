@@ -116,11 +116,10 @@ class StreamedResponse(ResponseMode):
     def on_body(self, chunk: bytes, end: bool) -> Replies:
         out = self._feed(chunk, end)
         metadata = self._usage_if_due()
-        if out is not chunk and out != chunk:
-            return [messages.reply("response", "body", body=out, metadata=metadata)]
+        is_edited = out is not chunk and out != chunk
         if metadata:
-            return [messages.reply("response", "body", metadata=metadata)]
-        return [messages.RESPONSE_BODY_UNCHANGED]
+            return [messages.reply("response", "body", body=out if is_edited else None, metadata=metadata)]
+        return [messages.replace_chunk(out) if is_edited else messages.RESPONSE_BODY_UNCHANGED]
 
     def deadline(self) -> Deadline | None:
         exchange = self._exchange

@@ -17,7 +17,7 @@ _MODEL_MEMBER = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*+"')
 _MAX_TEMPLATE_BYTES = 2048
 # Cuts events around their running counts, where those are the last member, as every engine writes them.
 _SPLIT_AT_RUNNING = {
-    name: re.compile(rb'(,"%s":\{(?:[^{}]++|\{[^{}]*+\})*+\})(?=\}\n\n)' % name.encode()).split
+    name: re.compile(rb'(,"%s":\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})(?=\}\n\n)' % name.encode()).split
     for name in ("usage", "timings")
 }
 _find_choice_index = re.compile(rb'"index":(\d{1,3})[,}]').search

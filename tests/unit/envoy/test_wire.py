@@ -10,6 +10,7 @@ from envoy_data_plane.envoy.service.ext_proc import v3 as service
 from envoy_data_plane.envoy.type import v3 as types
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
+from extproc.envoy import messages
 from extproc.envoy.grpcio_server import TESTED_GRPCIO
 from extproc.envoy.wire.ext_proc_pb2 import DESCRIPTOR
 
@@ -48,3 +49,9 @@ def test_the_enums_match_envoys():
 def test_the_locked_grpcio_is_one_that_takes_the_short_round_trip():
     """After an upgrade, add the new version to TESTED_GRPCIO and see that all other tests still pass."""
     assert grpc.__version__.startswith(TESTED_GRPCIO)
+
+
+@pytest.mark.parametrize("length", [0, 1, 119, 127, 128, 2048, 2049, 70_000])
+def test_a_replaced_chunk_is_encoded_as_protobuf_would(length):
+    chunk = (b"\0data\xff" * length)[:length]
+    assert messages.replace_chunk(chunk) == messages.reply("response", "body", body=chunk)
