@@ -74,12 +74,12 @@ class Estimate:
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
         return self._history_tokens + tokens
 
-    def output_tokens(self, output: OutputSize, is_stream: bool) -> int:
-        """For the text of a response."""
+    def output_tokens(self, output: OutputSize, may_hold_echo: bool) -> int:
+        """For the text of a response, without the prompt if that was asked for and may be in it."""
         if not (output.pieces and self._api.generates_text):
             return 0
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, output.text())
-        if self._parsed.echoes_prompt and not is_stream:
+        if self._parsed.echoes_prompt and may_hold_echo:
             tokens -= self.input_tokens() * self._parsed.choices_per_prompt
         # Most pieces are one token, so their count is the better figure unless the text says otherwise.
         return self._capped(tokens if tokens > output.pieces * (1 + USUAL_ERROR) + 1 else output.pieces)
@@ -129,20 +129,18 @@ class Estimate:
         usage = outcome.usage
         if outcome.result != "ok" or usage is None or usage.source != "reported" or self._audio_seconds:
             return
-        self._billing.speeds.learn(self._tenant, self._model, usage, self._parsed.choices, seconds)
-        # Servers differ in how they count several choices, and in how much of a history they keep.
-        if (
-            self._api.kind == "inference"
-            and self._parsed.choices == 1
-            and not self._parsed.previous_response_id
-        ):
+        if self._parsed.choices > 1:  # they may end at different times, and servers count them differently
+            return
+        self._billing.speeds.learn(self._tenant, self._model, usage, seconds)
+        # Servers differ in how much of a history they keep.
+        if self._api.kind == "inference" and not self._parsed.previous_response_id:
             self._billing.rates.learn(
                 self._tenant, self._model, self._parsed.size, self.prompt_tokens, usage.input
             )
 
     @property
     def _generates_unseen(self) -> bool:
-        return self._api.generates_text and not self._parsed.stream
+        return self._api.generates_text and (not self._parsed.stream or self._parsed.hides_reasoning)
 
     def _has_hung(self, progress: Progress, sent_at: float, now: float) -> bool:
         speed = self._speed()

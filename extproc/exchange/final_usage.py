@@ -16,10 +16,12 @@ def final_usage(
     now: float,
 ) -> Usage | None:
     """For an inference request that was sent. None if there is nothing to bill."""
-    usage = response.usage() if response else None
+    usage = response.usage_of_text_seen() if response else None
     if response and usage is None and response.parser.failed_after_generating:
         return estimate.usage_by_time(now - sent_at)  # a client can provoke this, and read the text in it
-    if not ending.is_broken_off or (response and response.is_error):
+    # A client can bury a finished reply's counts, under a large field that the server echoes.
+    needs_timing = ending.is_broken_off or (usage and response and response.has_uncounted_reasoning)
+    if not needs_timing or (response and response.is_error):
         return usage
     if response is None or not response.shows_work:
         return estimate.usage_without_output(progress, sent_at, now)
@@ -27,8 +29,9 @@ def final_usage(
         return None
     if not response.is_event_stream:
         # Its counts come last, so a client could read the text and leave. The work ended as the body began.
-        timed = estimate.usage_by_time(response.first_chunk_at - sent_at)
-        return usage if usage.source == "reported" else timed
+        began_at = response.first_chunk_at
+        timed = estimate.usage_by_time(began_at - sent_at, progress.steps_per_second(sent_at, began_at))
+        return usage if usage.source == "reported" or usage.output > timed.output else timed
     # Only a server that was seen to work meanwhile can have been generating in silence.
-    silent_seconds = 0 if response.has_all_choices else max(0, progress.worked_at - response.last_chunk_at)
+    silent_seconds = 0 if response.has_all_choices else max(0, progress.worked_at - response.silent_since)
     return estimate.with_silent_output(usage, silent_seconds + response.seconds_of_hidden_reasoning)

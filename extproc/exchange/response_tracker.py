@@ -44,6 +44,7 @@ class ResponseTracker:
         self.has_ended = False
         self.first_chunk_at = 0.0
         self.last_chunk_at = 0.0
+        self._last_event_at = 0.0  # a keep-alive comment is no event
         self.first_text_at: float | None = None  # streams only
         self._estimate = estimate
         self._clock = clock
@@ -99,11 +100,21 @@ class ResponseTracker:
         return len(self.parser.finish_reasons) >= self._parsed.choices
 
     @property
+    def silent_since(self) -> float:
+        """When a stream last sent an event. Before its first, the request may still be in a queue."""
+        return self._last_event_at or self.last_chunk_at
+
+    @property
+    def has_uncounted_reasoning(self) -> bool:
+        """Whether it was told to hide its reasoning, and has given no count that includes it."""
+        return self._parsed.hides_reasoning and "output" not in self.parser.counts()
+
+    @property
     def seconds_of_hidden_reasoning(self) -> float:
-        """How long a stream that was told to hide its reasoning took to get to its text, uncounted."""
-        if not self._parsed.hides_reasoning or "output" in self.parser.counts():
+        """How long a stream with uncounted reasoning took to get to its text."""
+        if not self.has_uncounted_reasoning:
             return 0
-        return (self.first_text_at or self.last_chunk_at) - self.first_chunk_at
+        return (self.first_text_at or self.silent_since) - self.first_chunk_at
 
     @property
     def is_cut_off(self) -> bool:
@@ -114,6 +125,8 @@ class ResponseTracker:
         if self.has_ended:
             return chunk
         self.last_chunk_at = self._clock()
+        if not chunk.startswith(b":") or b"data:" in chunk:
+            self._last_event_at = self.last_chunk_at
         plain = self._inflate(self._inflater, chunk) if self._inflater else chunk
         decoder = self._decoder or self._choose_decoder(plain, end)
         out = decoder.feed(plain) if decoder and plain else plain
@@ -150,6 +163,12 @@ class ResponseTracker:
         usage = self._final_usage or self._usage_so_far()
         self._final_usage = usage if self.has_ended else None
         return usage
+
+    def usage_of_text_seen(self) -> Usage | None:
+        """As `usage`, once nothing more will come. It includes the text of a JSON body that did not end."""
+        if isinstance(self._decoder, JsonDecoder):
+            self._decoder.measure_unfinished()
+        return self.usage()
 
     def ending(self) -> Ending:
         status = self._status
@@ -194,7 +213,9 @@ class ResponseTracker:
             return None
         usage = parser.usage(0, pieces)
         if usage.source != "reported":  # it mostly is, and then no text need be measured
-            output_tokens = self._estimate.output_tokens(self._output, self.is_event_stream)
+            # A whole reply with partial counts is llama.cpp's, which echoes nothing.
+            may_hold_echo = not (self.is_event_stream or parser.usage_reports)
+            output_tokens = self._estimate.output_tokens(self._output, may_hold_echo)
             usage = parser.usage(self._estimate.input_tokens(), output_tokens)
         return self._estimate.with_audio(usage)
 

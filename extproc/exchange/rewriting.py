@@ -15,7 +15,7 @@ from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.engine_controls import drop_fields
 from extproc.formats.form_request import edit_form
 from extproc.formats.jsonbytes import InvalidJson, set_member
-from extproc.formats.request import ParsedRequest, with_model, with_stream_options
+from extproc.formats.request import ParsedRequest, with_model, with_settings, with_stream_options
 
 
 class HeaderChanges(Struct, frozen=True):
@@ -79,6 +79,8 @@ def rewrite_body(
     if parsed.form_parts:
         return edit_form(body, parsed, served_model, dropped_fields), ResponseEdits(alias)
     body = drop_fields(body, dropped_fields)
+    if config.enforcing:  # or the server could do more than was held
+        body = with_settings(body, parsed.ambiguous_settings)
     if alias:
         body = with_model(body, served_model)
     if response_is_editable and parsed.stream and api.dialect.takes_stream_options:

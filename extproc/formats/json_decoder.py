@@ -84,6 +84,11 @@ class JsonDecoder(BodyDecoder):
             self._measure(kept)
         return (edited or kept) if self._editing else b""
 
+    def measure_unfinished(self) -> None:
+        """Measures the text of a body whose end will not come."""
+        self._measure(bytes(self._kept))
+        self._kept.clear()
+
     def _measure(self, data: bytes) -> None:
         if self._generates_text:
             self._output.add(self._find_text(data))

@@ -25,8 +25,12 @@ _CONVERSATION_KEYS = frozenset(
 # Fields that a template may write out as JSON, so that all of them is text.
 _VERBATIM_KEYS = frozenset({"tools", "functions", "chat_template_kwargs"})
 _MEASURED_KEYS = _CONVERSATION_KEYS | _VERBATIM_KEYS
-# Rerank and score run the query once with each document.
+# Settings that a template may print. They are a word or two, unless they carry a prompt.
+_PRINTED_KEYS = ("reasoning_effort", "reasoning")
+_MAX_SETTING_BYTES = 256
+# Rerank and score run the query once with each document, and the instruction with each such pair.
 _QUERY_KEYS = frozenset({"query", "queries", "text_1", "data_1"})
+_INSTRUCTION_KEYS = frozenset({"instruct", "instruction", "chat_template_kwargs"})
 _DOCUMENT_KEYS = ("documents", "texts", "items", "text_2", "data_2")
 
 # What stands around a conversation's text, split at its quotes. No model sees it.
@@ -67,14 +71,16 @@ class PromptSize(Struct, frozen=True, gc=False):
 
 def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     """Takes a body's top-level fields. `templated` means that the API lays them out with a chat template."""
-    keys = _MEASURED_KEYS.intersection(found)
+    keys = [*_MEASURED_KEYS.intersection(found)]
+    keys += [key for key in _PRINTED_KEYS if len(found.get(key, b"")) > _MAX_SETTING_BYTES]
+    has_pairs = not _QUERY_KEYS.isdisjoint(keys)
     size = sum([len(found[key]) for key in keys])
     text = _NO_TEXT
     messages = 0.0
     media_items = token_ids = 0
     for key in keys:
         value = memoryview(found[key])
-        repeats = _query_repeats(found, key) if key in _QUERY_KEYS else 1
+        repeats = _count_repeats(found, key) if has_pairs else 1
         if ids := _count_token_ids(value):
             token_ids += ids * repeats
             continue
@@ -92,8 +98,9 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                 counts[_LINE_BREAKS] += (
                     sample.pieces.count(b",") + sample.pieces.count(b", ")
                 ) * sample.scale
-        if key in _QUERY_KEYS:
+        if repeats > 1:
             counts = [count * repeats for count in counts]
+        if key in _QUERY_KEYS:
             messages += repeats  # each pair has special tokens around it, as a message has
         text = counts if text is _NO_TEXT else list(map(add, text, counts))
     has_tools = len(found.get("tools", b"")) > len(b"null")
@@ -114,10 +121,14 @@ def count_texts(value: Raw | None) -> int:
     return max(1, strings or encoded.count(b"[") - 1)
 
 
-def _query_repeats(found: Mapping[str, Raw], query_key: str) -> int:
-    """Several queries are paired with the documents one to one."""
-    documents = max(count_texts(found.get(key)) for key in _DOCUMENT_KEYS)
-    return max(1, documents // count_texts(found[query_key]))
+def _count_repeats(found: Mapping[str, Raw], key: str) -> int:
+    """How often a reranker reads a field. Several queries are paired with the documents one to one."""
+    if key not in _QUERY_KEYS and key not in _INSTRUCTION_KEYS:
+        return 1
+    documents = max(count_texts(found.get(each)) for each in _DOCUMENT_KEYS)
+    if key == "query" or key in _INSTRUCTION_KEYS:  # a list in `query` is the parts of one
+        return documents
+    return max(1, documents // count_texts(found[key]))
 
 
 def _count_token_ids(value: memoryview) -> int:

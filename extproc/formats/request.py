@@ -1,6 +1,6 @@
-"""What a request's body asks for, and the two edits that we make to it."""
+"""What a request's body asks for, and the edits that we make to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -27,7 +27,7 @@ _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
 ).union(("repetition_penalty", "logprobs", *OUTPUT_LIMIT_KEYS))
 # Too long for us to read, as 8.000… can be, one of these would still bind the server.
-_GUARDED_KEYS = frozenset(("stream", "background", "n", *OUTPUT_LIMIT_KEYS))
+_GUARDED_KEYS = frozenset(("model", "stream", "background", "include_reasoning", "n", *OUTPUT_LIMIT_KEYS))
 # vLLM reads flags as pydantic does.
 _TRUE_WORDS = ("true", "1", "on", "t", "y", "yes")
 
@@ -57,6 +57,7 @@ class ParsedRequest(Struct, kw_only=True):
     chooses_id: bool = False  # vLLM lets a request name its own response
     engine_controls: tuple[SentControl, ...] = ()
     parameters: dict[str, Any] = {}
+    ambiguous_settings: dict[str, int] = {}  # those that engines read differently, as we read them
     form_parts: tuple[Part, ...] = ()  # if the body is a form
     audio_seconds: int = 0  # the length of a recording in that form
 
@@ -75,9 +76,10 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
     options = small_value(found.get("stream_options"))
     options = options if isinstance(options, dict) else {}
     prompt = [memoryview(found[key]) for key in dialect.prompt_keys if key in found]
+    stream = small_value(found.get("stream"))
     return ParsedRequest(
         model=text(small_value(found.get("model")), 512),
-        stream=_flag(small_value(found.get("stream"))),
+        stream=_flag(stream),
         wants_usage=_flag(options.get("include_usage")),
         wants_running_usage=_flag(options.get("continuous_usage_stats")),
         wants_running_timings=small_value(found.get("timings_per_token")) is True,
@@ -98,6 +100,7 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         chooses_id="request_id" in found,
         engine_controls=find_in_body(found, dialect.name),
         parameters={key: value for key, value in settings.items() if _is_plain_number(value)},
+        ambiguous_settings=_ambiguous_settings(settings, stream),
     )
 
 
@@ -107,6 +110,12 @@ def repeats_model(body: bytes) -> bool:
 
 def with_model(body: bytes, model: str) -> bytes:
     return set_member(body, "model", msgspec.json.encode(model))
+
+
+def with_settings(body: bytes, settings: Mapping[str, int]) -> bytes:
+    for key, value in settings.items():
+        body = set_member(body, key, msgspec.json.encode(value))
+    return body
 
 
 def with_stream_options(body: bytes, *names: str) -> bytes:
@@ -137,6 +146,20 @@ def _count(value: Any) -> int | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return min(number, MAX_COUNT) if number > 0 else None
+
+
+def _ambiguous_settings(settings: dict[str, Any], stream: object) -> dict[str, int]:
+    """llama.cpp ignores a setting of the wrong type, which vLLM converts, and wraps `n` around at 32 bits."""
+    meant = {
+        key: count
+        for key in ("n", *OUTPUT_LIMIT_KEYS)
+        if isinstance(settings.get(key), str) and (count := _count(settings[key]))
+    }
+    if isinstance(settings.get("n"), int | float) and settings["n"] < -(2**31):
+        meant["n"] = 1
+    if stream is not True and _flag(stream):
+        meant["stream"] = True
+    return meant
 
 
 def _output_limit(settings: dict[str, Any], dialect: Dialect) -> int | None:

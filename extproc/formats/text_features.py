@@ -75,7 +75,15 @@ _SCRIPTS = _class_table(dict(enumerate(_SCRIPT_BLOCKS)), default=len(_SCRIPT_BLO
 _NO_SCRIPTS = (0,) * (len(_SCRIPT_BLOCKS) + 1)
 _BACKSLASH = ord("\\")
 _find_unicode_escape = re.compile(rb"\\u").search  # faster than `in`, for two bytes
-_ESCAPES = ((b"\\\\", b"/"), (b'\\"', b"'"), (b"\\n", b"\n"), (b"\\t", b" "), (b"\\r", b""), (b"\\/", b"/"))
+_ESCAPES = (
+    (b"\\\\", b"/"),
+    (b'\\"', b"'"),
+    (b"\\n", b"\n"),
+    (b"\\t", b" "),
+    (b"\\r\n", b"\n"),
+    (b"\\r", b"\n"),
+    (b"\\/", b"/"),
+)
 
 
 class Sample:

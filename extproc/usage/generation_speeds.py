@@ -29,12 +29,12 @@ class GenerationSpeeds:
         typical = median(speeds.values())
         return max(speeds.get(tenant, typical), _FLOOR * typical)
 
-    def learn(self, tenant: str, model: str, usage: Usage, choices: int, seconds: float) -> None:
-        """Takes a finished reply, timed from when its request was sent.
+    def learn(self, tenant: str, model: str, usage: Usage, seconds: float) -> None:
+        """Takes a finished reply of one choice, timed from when its request was sent.
 
         Timed from its first text, a reply that hides or buffers tokens would seem faster than any pod is.
         """
-        steps = usage.output / choices
+        steps = usage.output
         uncached = usage.input - (usage.cached_input or 0)
         if steps < MIN_TOKENS_TO_TIME or uncached > _MAX_UNCACHED_PER_OUTPUT_TOKEN * steps or seconds <= 0:
             return

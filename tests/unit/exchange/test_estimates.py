@@ -312,3 +312,92 @@ async def test_counting_tokens_neither_uses_nor_needs_a_request_of_the_limit():
             await answer(envoy, reply(5, 5))
             assert envoy.client.status == 200
         assert rig.charged == {"requests": 1}
+
+
+async def test_keep_alive_comments_do_not_hide_a_streams_silence():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(stream=True))
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        for _ in range(3):
+            await work(rig, 1, SPEED)
+            await envoy.response_body(b": keep-alive\n\n")
+        assert await leave(rig, envoy) == estimated(301)
+
+
+@pytest.mark.parametrize("fields", [{"n": 10}, {"prompt": ["ignored"] * 10}], ids=["n", "prompt"])
+async def test_choices_that_end_early_or_are_never_made_do_not_make_a_model_seem_slow(fields):
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        for _ in range(5):
+            envoy = await send(rig, chat(**fields))
+            await rig.advance(2)
+            await answer(envoy, reply(PROMPT_ESTIMATE, 2 * SPEED))
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(300)
+
+
+async def test_leaving_before_the_end_of_a_body_pays_for_the_text_that_came():
+    async with running(ENFORCING) as rig:
+        envoy = await send(rig, chat())
+        await rig.advance(2)
+        await envoy.response_headers(JSON | {"content-length": "999999"})
+        await envoy.response_body(
+            b'{"choices":[{"message":{"content":"%s"},"logprobs":' % (b"the cat " * 500)
+        )
+        assert (await leave(rig, envoy))[1] > 500
+
+
+async def test_leaving_before_the_end_of_a_body_pays_for_the_pods_own_steps():
+    async with running(ENFORCING) as rig:
+        envoy = await send(rig, chat())
+        await work(rig, 3, 400, is_step_a_token=True)
+        await envoy.response_headers(JSON | {"content-length": "999999"})
+        await envoy.response_body(b'{"choices":[')
+        assert await leave(rig, envoy) == estimated(1200)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
+async def test_hidden_reasoning_is_billed_when_an_echo_buries_the_counts(stream):
+    echoed = {"tools": [{"parameters": {"usage": {}}}], "user": "u" * 9 * 2**20}
+    whole = {"tools": echoed["tools"], **response("resp_1", 10), "user": echoed["user"]}
+    body = {"model": "llama", "input": "Hi", "stream": stream, "include_reasoning": False, **echoed}
+    last = b"data: %s\n\n" % encode({"type": "response.completed", "response": whole})
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, encode(body), path="/v1/responses")
+        if stream:
+            await envoy.response_headers()
+            await envoy.response_body(b'data: {"type":"response.in_progress"}\n\n')
+            await work(rig, 3, SPEED)
+            await envoy.response_body(b'data: {"type":"response.output_text.delta","delta":"42"}\n\n')
+            await envoy.response_body(last[:-2])
+            await envoy.response_body(last[-2:], end=True)
+        else:
+            await work(rig, 3, SPEED)
+            await answer(envoy, encode(whole))
+        assert tokens_of(rig.outcomes[-1])[1:] == estimated(300)[1:]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"messages": [{"role": "user", "content": "\r" * 2000}]}, {"reasoning_effort": "the cat " * 1000}],
+    ids=["carriage returns", "a setting that a template prints"],
+)
+async def test_text_that_reaches_the_model_is_held(fields):
+    async with running(ENFORCING) as rig:
+        await send(rig, chat(max_tokens=1, **fields))
+        assert rig.held["reserved"] > 1000
+
+
+async def test_leaving_a_response_while_it_reasons_unseen_pays_for_the_time():
+    body = encode({"model": "llama", "input": "Hi", "stream": True, "include_reasoning": False})
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, body, path="/v1/responses")
+        await envoy.response_headers()
+        await envoy.response_body(b'data: {"type":"response.in_progress"}\n\n')
+        await work(rig, 3, SPEED)
+        assert (await leave(rig, envoy))[1:] == estimated(300)[1:]

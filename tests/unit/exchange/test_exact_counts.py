@@ -271,3 +271,65 @@ async def test_an_error_is_billed_only_if_it_comes_after_the_output(message, is_
         await envoy.respond([encode({"error": {"code": 500, "message": message}})], JSON, status=500)
         tokens = tokens_of(rig.only_outcome())
     assert (tokens and tokens[1:]) == ((5, "estimated") if is_billed else None)
+
+
+async def test_asking_llama_cpp_for_an_echo_that_it_never_makes_takes_nothing_off_the_output():
+    texts = ("", LONG_PROMPT)
+    choices = [{"index": index, "text": text, "finish_reason": "stop"} for index, text in enumerate(texts)]
+    reply = encode({"choices": choices, "usage": usage(1200, 1), "timings": timings(1200, 1)})
+    _, outcome = await exchange(completion(prompt=LONG_PROMPT, n=2, echo=True), reply, engine="llama.cpp")
+    assert outcome.usage.output > 1000
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"max_tokens": "8"}, {"max_tokens": 8}),
+        ({"max_tokens": 8, "n_predict": "8.0"}, {"max_tokens": 8, "n_predict": 8}),
+        ({"n": "2"}, {"n": 2}),
+        ({"n": 2 - 2**32}, {"n": 1}),
+        ({"stream": "true"}, {"stream": True, "timings_per_token": True}),
+        ({"stream": 1}, {"stream": True, "timings_per_token": True}),
+        ({"max_tokens": "many", "n": None, "stream": 0}, {"max_tokens": "many", "n": None, "stream": 0}),
+        ({"max_tokens": -1, "n": 2.0}, {"max_tokens": -1, "n": 2.0}),
+    ],
+    ids=str,
+)
+async def test_a_setting_that_engines_read_differently_is_sent_as_we_read_it(sent, meant):
+    envoy, _ = await exchange(completion(**sent), [DONE], engine="llama.cpp")
+    assert envoy.upstream.body == completion(**meant)
+
+
+async def test_settings_are_sent_as_written_when_not_enforcing():
+    envoy, _ = await exchange(completion(max_tokens="8"), [DONE], config={})
+    assert envoy.upstream.body == completion(max_tokens="8")
+
+
+@pytest.mark.parametrize(
+    "member",
+    [b'"model":"llama:adapter%s"' % (b" " * 70_000), b'"include_reasoning":0.%s' % (b"0" * 70_000)],
+    ids=["model", "include_reasoning"],
+)
+async def test_a_setting_too_long_for_us_to_read_is_refused(member):
+    async with running(ENFORCING, engine="sglang") as rig:
+        envoy = rig.open()
+        await envoy.request(b'{"prompt":"a",%s}' % member, KEY, path=COMPLETIONS)
+        assert error_of(envoy.client) == (400, "invalid_json")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"query": LONG_PROMPT},
+        {"query": [{"type": "text", "text": LONG_PROMPT[:250]}] * 20},
+        {"query": "a", "instruct": LONG_PROMPT},
+        {"query": "a", "instruction": LONG_PROMPT},
+        {"query": "a", "chat_template_kwargs": {"instruction": LONG_PROMPT}},
+    ],
+    ids=["query", "query in parts", "instruct", "instruction", "template's argument"],
+)
+async def test_all_that_a_reranker_reads_with_each_document_is_billed_for_each(fields):
+    body = encode({"model": "llama", "documents": ["a"] * 20, **fields})
+    reply = encode([{"index": index, "score": 0.5} for index in range(20)])  # as from SGLang's Qwen3 reranker
+    _, outcome = await exchange(body, reply, path="/v1/rerank", engine="sglang")
+    assert 20 * 1000 < outcome.usage.input < 20 * 2000
