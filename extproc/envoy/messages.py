@@ -19,6 +19,14 @@ DUPLEX_CHUNK_BYTES = 64 * 1024  # as Envoy advises
 _MAX_TOKEN_CHUNK_BYTES = 2048
 _SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 _ATTRIBUTES = "envoy.filters.http.ext_proc"
+# protobuf copies a body three times to serialise it. One over this size is joined to its reply instead.
+_SPLICED_BODY_BYTES = 64 * 1024
+_BODY_FIELD_NUMBERS = (  # from the inside out
+    wire.BodyMutation.BODY_FIELD_NUMBER,
+    wire.CommonResponse.BODY_MUTATION_FIELD_NUMBER,
+    wire.BodyResponse.RESPONSE_FIELD_NUMBER,  # which HeadersResponse shares
+)
+_LENGTH_DELIMITED = 2
 _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 
 
@@ -83,13 +91,29 @@ def reply(
         _set_headers(common.header_mutation, setting)
     if removing:
         common.header_mutation.remove_headers.extend(removing)
-    if body is not None:
-        common.body_mutation.body = body
-        if part == "headers":
-            common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
     if reroute:
         common.clear_route_cache = True
+    if body is None:
+        return _serialise(message, metadata)
+    if part == "headers":
+        common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
+    if len(body) > _SPLICED_BODY_BYTES:
+        return b"".join((_serialise(message, metadata), _body_field_prefix(message, len(body)), body))
+    common.body_mutation.body = body
     return _serialise(message, metadata)
+
+
+def _body_field_prefix(message: wire.ProcessingResponse, size: int) -> bytes:
+    """Tags and lengths that make what follows a reply's body, since a reader merges repeated messages."""
+    kind = message.DESCRIPTOR.fields_by_name[message.WhichOneof("response") or ""]
+    prefix = b""
+    for number in (*_BODY_FIELD_NUMBERS, kind.number):
+        prefix = bytes([number << 3 | _LENGTH_DELIMITED]) + _varint(len(prefix) + size) + prefix
+    return prefix
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def replace_chunk(chunk: bytes) -> bytes:

@@ -1,7 +1,19 @@
 """A request's body as it arrives."""
 
+import asyncio
+
+from extproc.config.schema import MIB
 from extproc.domain.values import Refusal
 from extproc.envoy.body_budget import BodyBudget
+
+# Each pass over a body of this size takes a millisecond or more.
+LARGE_BODY_BYTES = 2 * MIB
+
+
+async def let_others_run() -> None:
+    """For as many turns of the loop as a chunk needs to be read, answered and written."""
+    for _ in range(4):
+        await asyncio.sleep(0)
 
 
 class RequestBody:
@@ -22,6 +34,11 @@ class RequestBody:
     @property
     def has_declared_size(self) -> bool:
         return self.size == self.declared_size
+
+    @property
+    def is_large(self) -> bool:
+        """Whether other streams must get their turn between one pass over it and the next."""
+        return max(self.size, self.declared_size or 0) > LARGE_BODY_BYTES
 
     def expect(self) -> None:
         """Reserves the declared size, so that a body that cannot fit is refused before it is uploaded."""

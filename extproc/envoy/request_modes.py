@@ -12,7 +12,7 @@ import structlog
 from extproc.envoy import messages
 from extproc.envoy.call import Replies
 from extproc.envoy.channel import Channel
-from extproc.envoy.request_body import RequestBody
+from extproc.envoy.request_body import RequestBody, let_others_run
 from extproc.exchange.ending import Deadline
 from extproc.exchange.forwarding import Forward
 
@@ -57,6 +57,8 @@ class BufferedRequest(RequestMode):
         self._body.expect()
         replies = [messages.STRIP_OWNED_HEADERS] if self._channel.has_request_headers else []
         message = (await self._channel.receive_request(replies, deadline)).request_body
+        if self._body.is_large:
+            await let_others_run()
         self._body.add(message.body)
         body = self._body.take()
         if not self._body.is_unread and self._is_whole(message.end_of_stream):

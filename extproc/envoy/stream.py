@@ -12,7 +12,7 @@ from extproc.envoy.body_budget import BodyBudget
 from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, read_body_modes
 from extproc.envoy.call import Call, Replies
 from extproc.envoy.channel import SLICE_BYTES, Channel, RequestOver
-from extproc.envoy.request_body import RequestBody
+from extproc.envoy.request_body import RequestBody, let_others_run
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import DEADLINE_EXCEEDED
 from extproc.exchange.exchange import Mode, Phase
@@ -23,6 +23,7 @@ from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 
 _INTERNAL_ERROR = Refusal(500, "internal_error", "The gateway failed while admitting the request.")
+_RESPONDING = Phase.RESPONDING  # an enum's member is slow to look up, for every token
 _REQUEST_MODES: dict[int, type[request_modes.RequestMode]] = {
     BUFFERED: request_modes.BufferedRequest,
     PARTIAL: request_modes.PartialRequest,
@@ -107,6 +108,8 @@ class Stream:
             raise DEADLINE_EXCEEDED from None
         if isinstance(decision, LocalReply):
             return [messages.immediate(200, self._exchange.response_headers(), decision.body, "answered")]
+        if self._body.is_large:
+            await let_others_run()
         replies = self._request.forward(decision)
         if self._body.reserved_bytes and not self._request.holds_body:
             await self._channel.send(replies)  # a large body counts against the budget until it has left
@@ -133,7 +136,7 @@ class Stream:
             if message is None:
                 return []
             if len(chunk := message.response_body.body) > SLICE_BYTES:
-                self._ensure_response()
+                self._begin_unheaded_response()
                 await response.read_ahead(chunk)
             replies, _ = self._answer(message)
             del message, chunk  # they may be large, and the next may be long in coming
@@ -141,14 +144,15 @@ class Stream:
     def _answer(self, message: ProcessingRequest) -> tuple[Replies, bool]:
         """Gives a message's replies, and whether the exchange goes on. This runs for every token."""
         if message.HasField("response_body"):
-            self._ensure_response()
+            if self._exchange.phase < _RESPONDING:
+                self._begin_unheaded_response()
             body = message.response_body
             replies = self._response.on_body(body.body, body.end_of_stream)
         else:
             replies = self._dispatch(message)
-        return replies, self._exchange.phase < Phase.ENDED
+        return replies, self._exchange.phase <= _RESPONDING
 
-    def _ensure_response(self) -> None:
+    def _begin_unheaded_response(self) -> None:
         if self._exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers
             self._exchange.begin_response(200, {})
 
@@ -213,10 +217,15 @@ class Stream:
     async def read_body(self) -> bytes | None:
         if isinstance(self._request, request_modes.UnseenRequest) and self._exchange.mode is Mode.STEER:
             request_modes.warn_of_blind_picks()
-        return await self._request.read_body(self._exchange.deadline)
+        body = await self._request.read_body(self._exchange.deadline)
+        if self._body.is_large:
+            await let_others_run()
+        return body
 
     def while_wanted(self) -> AbstractAsyncContextManager[object]:
         return self._channel.while_request_is_open(self._exchange.deadline)
 
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
+        if self._body.is_large:  # it has just been parsed, and is about to be hashed and edited
+            await let_others_run()
         return self._channel.subset

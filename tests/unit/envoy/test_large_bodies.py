@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from extproc.envoy import messages
+from extproc.envoy.wire.ext_proc_pb2 import ProcessingResponse
 from testkit.chat import (
     ENFORCING,
     JSON,
@@ -169,3 +171,30 @@ async def test_a_stream_that_is_cancelled_inside_a_large_chunk_settles():
         outcome = rig.only_outcome()
         assert outcome.result == "aborted"
         assert 0 < outcome.usage.output < 10_000
+
+
+@pytest.mark.parametrize("size", [65_536, 65_537, 2**21 - 8, 2**21])
+@pytest.mark.parametrize(("direction", "part"), [("request", "body"), ("response", "headers")])
+def test_a_reply_reads_the_same_whether_or_not_its_body_was_spliced_in(direction, part, size):
+    def parsed(body):
+        reply = messages.reply(direction, part, setting={"a": "b"}, body=body, metadata={"llm": {"c": 1}})
+        return ProcessingResponse.FromString(reply)
+
+    expected = parsed(b"")
+    getattr(expected, f"{direction}_{part}").response.body_mutation.body = b"x" * size
+    assert parsed(b"x" * size) == expected
+
+
+async def test_the_loop_turns_between_the_passes_over_a_large_request():
+    async with running(ENFORCING) as rig:
+        large = rig.open()
+        body = large_chat(3 * 1024 * 1024)
+        await large.request_headers(KEY | length_of(body))
+        large.post(request_body={"body": body, "end_of_stream": True})
+        turns = 0
+        while not rig.leases:
+            await asyncio.sleep(0)
+            turns += 1
+        assert turns >= 12
+        await large.catch_up()
+        assert large.upstream.body == body
