@@ -44,7 +44,7 @@ class _Unanswered:
 
 
 class Channel:
-    """Passing a deadline raises TimeoutError."""
+    """One `Call`, read as parsed messages. A wait that passes its deadline raises TimeoutError."""
 
     def __init__(self, call: Call, first: ProcessingRequest, clock: Callable[[], float]) -> None:
         # False if Envoy is set to skip them, or answered the client before the request reached us.

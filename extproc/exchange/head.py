@@ -15,6 +15,8 @@ from extproc.tenants.principal import UNIDENTIFIED
 
 
 class RequestHead(Struct, kw_only=True):
+    """What is known before the body, including the `Api` that the path names."""
+
     method: str  # empty if Envoy did not show us the headers
     path: str  # as a server will see it
     query: str  # it may hold the client's key, so it is cleared once the request is sent
@@ -49,20 +51,20 @@ class RequestHead(Struct, kw_only=True):
         )
 
 
-def read_head(method: str, target: str, headers: Mapping[str, str], config: Config) -> RequestHead:
-    path = canonical_path(target)
+def read_head(method: str, uri: str, headers: Mapping[str, str], config: Config) -> RequestHead:
+    path = canonical_path(uri)
     api, path_id = find_api(method, path)
     return RequestHead(
         method=method,
         path=path,
-        query=target.partition("?")[2],
+        query=uri.partition("?")[2],
         authorization=headers.get("authorization", ""),
         api=api,
         path_id=path_id,
         content_type=headers.get("content-type", ""),
         content_encoding=headers.get("content-encoding", ""),
         is_from_anthropic_sdk="anthropic-version" in headers,
-        engine_controls=find_in_head(target, headers) if config.enforcing else (),
+        engine_controls=find_in_head(uri, headers) if config.enforcing else (),
         header_names=tuple(headers) if config.providers else (),
         user_agent=headers.get("user-agent", "")[:256],
         client_request_id=(headers.get(names.CLIENT_REQUEST_ID) or headers.get(names.REQUEST_ID, ""))[:128],

@@ -77,12 +77,12 @@ class RequestPipeline:
     faults: Faults
 
     def open(
-        self, method: str, target: str, headers: Mapping[str, str], mode: Mode, *, batch: bool = False
+        self, method: str, uri: str, headers: Mapping[str, str], mode: Mode, *, batch: bool = False
     ) -> Exchange:
         """Begins an exchange, which the caller must settle on every path."""
         config = self.config.current
         return Exchange(
-            read_head(method, target, headers, config),
+            read_head(method, uri, headers, config),
             mode=mode,
             batch=batch,
             config=config,
@@ -94,16 +94,19 @@ class RequestPipeline:
         )
 
     async def run(self, exchange: Exchange, source: Source) -> Forward | LocalReply:
-        """Raises Refusal, though only when steering. Most requests pass every `await` without waiting."""
+        """Takes a request through every step, and says what to do with it.
+
+        Raises Refusal, though only when steering. Most requests pass every `await` without waiting.
+        """
         if exchange.api.kind == "health" and exchange.mode is Mode.STEER:
-            return self._answer(exchange, _HEALTHY)
+            return self._answer_locally(exchange, _HEALTHY)
         self._identify(exchange, source)
         body = await source.read_body()
         self._parse(exchange, body)
         if exchange.mode is not Mode.STEER:
             return self.forwarder.forward(exchange, body, None, source.shows_whole_response)
         if exchange.api.kind == "models":
-            return self._answer(exchange, self._list_models(exchange))
+            return self._answer_locally(exchange, self._list_models(exchange))
         self._screen(exchange)
 
         exchange.begin_waiting()
@@ -170,7 +173,7 @@ class RequestPipeline:
             self.catalog, exchange.principal, exchange.head.path_id, exchange.head.is_from_anthropic_sdk
         )
 
-    def _answer(self, exchange: Exchange, body: bytes) -> LocalReply:
+    def _answer_locally(self, exchange: Exchange, body: bytes) -> LocalReply:
         exchange.answer(body)
         return LocalReply(body)
 

@@ -20,8 +20,8 @@ class Engine(Struct, frozen=True):
 
     name: str
     owned_by: str  # in its /v1/models, which names it when its metrics are off
-    waiting: str
-    running: str
+    waiting: str  # the metric of queued requests, by which its /metrics is recognised
+    running: str  # the metric of requests that it is working on
     waiting_for_room: tuple[str, ...] = ()  # a metric, and the label of its series to prefer to `waiting`
     cache_use: tuple[str, ...] = ()  # the first that is there
     cache_info: tuple[str, ...] = ()  # a metric, and those of its labels whose product is the cache's size

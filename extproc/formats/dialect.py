@@ -28,7 +28,7 @@ _STREAMED_TEXT = text_pattern(*_TEXT_KEYS, "partial_json")
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
 class Dialect:
-    """The defaults are those of OpenAI's APIs."""
+    """One wire format, which several APIs may share. The defaults are those of OpenAI's APIs."""
 
     name: str
     vendor: str = "openai"  # who defined the API, as OpenTelemetry names them

@@ -32,7 +32,7 @@ class InvalidJson(ValueError):
     pass
 
 
-class Member(NamedTuple):
+class JsonMember(NamedTuple):
     """Where one top-level member lies: its key from `key_start`, its value from `start` to `end`."""
 
     key: str
@@ -49,7 +49,7 @@ def fields(data: bytes) -> dict[str, Raw]:
     return found
 
 
-def members(data: bytes) -> list[Member]:
+def members(data: bytes) -> list[JsonMember]:
     """Every top-level member in order, repeated keys included."""
     found = _fast_fields(data)
     if not found:
@@ -61,7 +61,7 @@ def members(data: bytes) -> list[Member]:
         if match is None or not data.startswith(raw, match.end()):
             return _scan_members(data)
         position, pattern = match.end() + len(raw), _NEXT_KEY
-        located.append(Member(key, match.start(1), match.end(), position))
+        located.append(JsonMember(key, match.start(1), match.end(), position))
     return located if _CLOSE.match(data, position) else _scan_members(data)
 
 
@@ -157,14 +157,14 @@ def _check_size_for_slow_path(data: bytes) -> None:
         raise InvalidJson(f"it is malformed or repeats a key, and has over {MAX_SLOW_PATH_VALUES} values")
 
 
-def _scan_members(data: bytes) -> list[Member]:
+def _scan_members(data: bytes) -> list[JsonMember]:
     if _EMPTY_OBJECT.match(data):
         return []
     if not data[:1024].removeprefix(BOM_UTF8).lstrip().startswith(b"{"):
         raise InvalidJson("it is not an object")
     _check_size_for_slow_path(data)
     characters = data.decode("latin-1")  # one character a byte, so positions carry over
-    located: list[Member] = []
+    located: list[JsonMember] = []
     position, pattern = 0, _FIRST_KEY
     while not (located and _CLOSE.match(data, position)):
         match = pattern.match(data, position)
@@ -181,5 +181,5 @@ def _scan_members(data: bytes) -> list[Member]:
             raise InvalidJson(f"{error.msg.removesuffix(' at').lower()} at byte {error.pos}") from None
         except ValueError:
             raise InvalidJson(f"an unreadable key or number after byte {position}") from None
-        located.append(Member(key, match.start(1), match.end(), position))
+        located.append(JsonMember(key, match.start(1), match.end(), position))
     return located

@@ -1,4 +1,4 @@
-"""Reads a reply of server-sent events. This is the per-token path: most chunks are only searched."""
+"""Reads a response of server-sent events. This is the per-token path: most chunks are only searched."""
 
 import re
 from collections.abc import Callable
