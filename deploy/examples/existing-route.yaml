@@ -9,7 +9,7 @@ metadata:
 spec:
   targetRefs:
     - {group: gateway.networking.k8s.io, kind: HTTPRoute, name: my-route}
-  mergeType: StrategicMerge  # remove on Envoy Gateway 1.8
+  mergeType: StrategicMerge
   extProc:
     - backendRefs:
         - {name: llm-extproc, port: 9002}
@@ -22,6 +22,15 @@ spec:
       backendSettings:
         circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
         timeout: {tcp: {connectTimeout: 1s}}
+        healthCheck:  # finds a dead replica long before Kubernetes does
+          panicThreshold: 1
+          active:
+            type: GRPC
+            grpc: {service: readiness}
+            interval: 500ms
+            timeout: 2s
+            unhealthyThreshold: 1
+            healthyThreshold: 1
 ---
 # Without this, Envoy ignores the sidecar's pick and refuses requests over 32 KiB.
 apiVersion: gateway.envoyproxy.io/v1alpha1
@@ -33,6 +42,7 @@ spec:
     - {group: gateway.networking.k8s.io, kind: HTTPRoute, name: my-route}
   mergeType: StrategicMerge
   requestBuffer: {limit: "33554432"}  # requests.maxBodyBytes
+  routingType: Endpoint
   loadBalancer:
     type: LeastRequest
     endpointOverride:

@@ -331,6 +331,7 @@ class Requests(Section, frozen=True):
     continuous_usage: bool | None = None
     allow_engine_fields: tuple[Name, ...] = ()
     default_max_tokens: Positive = 1024
+    assume_full_duplex: bool = False
     tokens_per_chunk: Literal["auto"] | Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_CHUNK)] = "auto"
 
 

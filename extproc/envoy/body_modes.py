@@ -16,9 +16,10 @@ class BodyModes(NamedTuple):
     response: int
 
 
-def read_body_modes(first: wire.ProcessingRequest) -> BodyModes:
+def read_body_modes(first: wire.ProcessingRequest, assume_full_duplex: bool) -> BodyModes:
     if first.observability_mode:
         return BodyModes(STREAMED, STREAMED)
     if first.HasField("protocol_config"):
         return BodyModes(first.protocol_config.request_body_mode, first.protocol_config.response_body_mode)
-    return BodyModes(BUFFERED, STREAMED)  # a proxy too old to say: assume what we ship
+    # The proxy does not say. The picker protocol prescribes full duplex, and the chart's policies the other.
+    return BodyModes(DUPLEX, DUPLEX) if assume_full_duplex else BodyModes(BUFFERED, STREAMED)

@@ -61,6 +61,9 @@ class EnvoyRequirements:
     # The connect timeout covers the TLS handshake. Load balancers commonly close idle connections at 60 s.
     providers: UpstreamRequirements = UpstreamRequirements(5, 50, _UNSENT)
     processor_connect_seconds: int = 1
+    # A dead replica gets no request after the two together.
+    health_check_interval_seconds: float = 0.5
+    health_check_timeout_seconds: float = 2
     max_parallel: int = 16384  # for every circuit breaker
     response_attributes: tuple[str, ...] = ("upstream.address", "upstream.request_attempt_count")
     writable_namespaces: tuple[str, ...] = (USAGE_NAMESPACE, LB_NAMESPACE)

@@ -61,7 +61,7 @@ class Stream:
         self, call: Call, first: ProcessingRequest, pipeline: RequestPipeline, budget: BodyBudget
     ) -> None:
         self._pipeline = pipeline
-        self._body_modes = read_body_modes(first)
+        self._body_modes = read_body_modes(first, pipeline.config.current.requests.assume_full_duplex)
         self._channel = Channel(call, first, pipeline.clock)
         self._headers = headers = messages.read_headers(first.request_headers)
         mode = self._choose_mode(first)

@@ -7,7 +7,7 @@ from typing import Any
 
 import certifi
 
-from extproc.config.schema import Config, Provider
+from extproc.config.schema import MIB, Config, Provider
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.requirements import (
     COPIED_REQUEST_ID,
@@ -29,8 +29,13 @@ LISTENERS_FILE = "listeners.json"
 ROUTES_FILE = "routes.json"
 CLUSTERS_FILE = "clusters.json"
 
+# A body of this size or of none declared is uploaded only after the sidecar has seen its headers.
+LARGE_BODY_BYTES = MIB
+UPLOAD_SECONDS = 600
+MIN_HEAP_BYTES = 512 * MIB
 
-def bootstrap(directory: Path) -> Json:
+
+def bootstrap(directory: Path, heap_bytes: int) -> Json:
     """Listeners, routes and clusters come from files, which Envoy rereads when they are replaced."""
     return {
         "node": {"id": "extproc-up", "cluster": "extproc-up"},
@@ -39,7 +44,14 @@ def bootstrap(directory: Path) -> Json:
             "lds_config": _from_file(directory / LISTENERS_FILE),
             "cds_config": _from_file(directory / CLUSTERS_FILE),
         },
+        "overload_manager": _overload_manager(heap_bytes),
     }
+
+
+def heap_limit(config: Config) -> int:
+    """Room for each body that the replicas may hold, once as it came and once as it is sent on."""
+    held = max(config.requests.max_buffered_bytes, config.requests.max_body_bytes)
+    return MIN_HEAP_BYTES + 2 * config.replicas * held
 
 
 def listener(config: Config, listen: str, directory: Path) -> Json:
@@ -49,6 +61,7 @@ def listener(config: Config, listen: str, directory: Path) -> Json:
         "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="gateway",
         use_remote_address=True,
+        request_timeout=f"{UPLOAD_SECONDS + required.message_timeout_seconds}s",  # until it is sent on
         normalize_path=True,
         merge_slashes=True,
         path_with_escaped_slashes_action="KEEP_UNCHANGED",  # SDKs send a model's slash as %2F
@@ -88,8 +101,12 @@ def route_table(config: Config) -> Json:
     routes += [_provider_route(provider, required) for provider in routed_providers(config)]
     # Every request matches this one first, and keeps it if we name no pool.
     first_pool = config.pools[0].name if config.pools else "none"
-    routes.append({"match": {"prefix": "/"}, "route": _to_pool(first_pool, required)})
+    catch_all = {"match": {"prefix": "/"}, "route": _to_pool(first_pool, required)}
+    if not config.meter_only:
+        routes.append(_for_large_bodies(catch_all))
+    routes.append(catch_all)
     host: Json = {"name": "gateway", "domains": ["*"], "routes": routes}
+    host["request_body_buffer_limit"] = required.request_buffer_bytes
     if required.cors_origins:
         host["typed_per_filter_config"] = {CORS: _cors_policy(required.cors_origins)}
     return _typed("config.route.v3.RouteConfiguration", name="gateway", virtual_hosts=[host])
@@ -109,15 +126,47 @@ def clusters(
     if grpc_tls:
         processor |= _tls(common_tls_context={"alpn_protocols": ["h2"]})
     files = _cluster("extproc-api", api, required.processor_connect_seconds, required)
-    if len(grpc) > 1:  # in a cluster, Kubernetes takes an unready replica out
-        processor["health_checks"] = [_health_check(grpc_health_check={"service_name": "readiness"})]
-        files["health_checks"] = [_health_check(tcp_health_check={})]
+    if len(grpc) > 1:
+        processor |= _health_check(required, grpc_health_check={"service_name": "readiness"})
+        # The API port has no page at its root, and any answer shows life.
+        not_found = [{"start": 404, "end": 405}]
+        files |= _health_check(required, http_health_check={"path": "/", "expected_statuses": not_found})
     return [
         processor,
         files,
         *(_provider_cluster(provider, required) for provider in routed_providers(config)),
         *(_pool_cluster(name, endpoints, required) for name, endpoints in pools.items()),
     ]
+
+
+def _overload_manager(heap_bytes: int) -> Json:
+    """With its heap full, Envoy ends the requests that are still arriving. Responses flow on."""
+    monitor = "envoy.resource_monitors.fixed_heap"
+    kind = "resource_monitors.fixed_heap.v3.FixedHeapConfig"
+    when_full = [{"name": monitor, "threshold": {"value": 1}}]
+    points = ("http1_server_abort_dispatch", "http2_server_go_away_on_dispatch")
+    return {
+        "refresh_interval": "0.1s",
+        "resource_monitors": [_extension(monitor, kind, max_heap_size_bytes=heap_bytes)],
+        "loadshed_points": [
+            {"name": f"envoy.load_shed_points.{each}", "triggers": when_full} for each in points
+        ],
+    }
+
+
+def _for_large_bodies(route: Json) -> Json:
+    """The route without the buffer filter, so that the sidecar can refuse a request before its upload."""
+    small = {"name": "content-length", "range_match": {"start": 0, "end": LARGE_BODY_BYTES}}
+    not_small = small | {"invert_match": True, "treat_missing_header_as_empty": True}
+    return route | {"match": route["match"] | {"headers": [not_small]}, **_without_filters(BUFFER)}
+
+
+def _without_filters(*filters: str) -> Json:
+    return {
+        "typed_per_filter_config": dict.fromkeys(
+            filters, _typed("config.route.v3.FilterConfig", disabled=True)
+        )
+    }
 
 
 def _processor(required: EnvoyRequirements) -> Json:
@@ -171,11 +220,10 @@ def _websocket_route() -> Json:
 
 
 def _api_route(match: Json, **action: Any) -> Json:
-    off = _typed("config.route.v3.FilterConfig", disabled=True)
     return {
         "match": match,
         "route": {"cluster": "extproc-api", "timeout": "0s", **action},
-        "typed_per_filter_config": {EXT_PROC: off, BUFFER: off},
+        **_without_filters(EXT_PROC, BUFFER),
     }
 
 
@@ -279,9 +327,14 @@ def _from_file(path: Path) -> Json:
     return {"resource_api_version": "V3", "path_config_source": {"path": str(path)}}
 
 
-def _health_check(**kind: Json) -> Json:
-    intervals = dict.fromkeys(("interval", "no_traffic_interval", "unhealthy_interval"), "0.25s")
-    return {"timeout": "5s", "healthy_threshold": 1, "unhealthy_threshold": 1, **intervals, **kind}
+def _health_check(required: EnvoyRequirements, **kind: Json) -> Json:
+    """A cluster's settings that keep requests from a dead replica. If none passes, Envoy tries them all."""
+    intervals = dict.fromkeys(
+        ("interval", "no_traffic_interval"), f"{required.health_check_interval_seconds}s"
+    )
+    thresholds = {"healthy_threshold": 1, "unhealthy_threshold": 1}
+    check = {"timeout": f"{required.health_check_timeout_seconds}s", **thresholds, **intervals, **kind}
+    return {"health_checks": [check], "common_lb_config": {"healthy_panic_threshold": {"value": 1}}}
 
 
 def _socket(address: str) -> Json:

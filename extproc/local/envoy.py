@@ -7,7 +7,14 @@ from pathlib import Path
 
 import aiohttp
 
-from extproc.local.bootstrap import CLUSTERS_FILE, LISTENERS_FILE, ROUTES_FILE, Json, bootstrap
+from extproc.local.bootstrap import (
+    CLUSTERS_FILE,
+    LISTENERS_FILE,
+    MIN_HEAP_BYTES,
+    ROUTES_FILE,
+    Json,
+    bootstrap,
+)
 from extproc.local.children import Child
 
 MAX_WORKERS = 4
@@ -39,8 +46,8 @@ class LocalEnvoy:
         self._write(ROUTES_FILE, {"resources": [route_table]})
         self._write(LISTENERS_FILE, {"resources": [listener]})
 
-    def start(self) -> Child:
-        self._write("bootstrap.json", bootstrap(self.directory))
+    def start(self, heap_bytes: int = MIN_HEAP_BYTES) -> Child:
+        self._write("bootstrap.json", bootstrap(self.directory, heap_bytes))
         return Child(
             [
                 find_envoy(),
@@ -66,6 +73,13 @@ class LocalEnvoy:
 
     async def is_serving(self) -> bool:
         return bool(await self.admin("GET", "/ready") and await self.admin("GET", "/listeners"))
+
+    async def has_refused_listener(self) -> bool:
+        """Envoy only logs a listener that it cannot bind or accept, and runs on without it."""
+        counters = await self.admin(
+            "GET", "/stats?filter=lds.update_(rejected|failure)|listener_create_failure"
+        )
+        return any(line.split()[-1] != "0" for line in counters.splitlines())
 
     def _write(self, name: str, content: Json) -> None:
         text = json.dumps(content)

@@ -41,11 +41,15 @@ async def up(config: LiveConfig, logs: LogWriter, when_ready: WhenReady) -> None
             stack.push_async_callback(replica.stop)
             sidecar.context.lifecycle.spawn(replica.supervise)
         _keep_in_step(envoy, sidecar, replicas, listen)
-        process = envoy.start()
+        process = envoy.start(bootstrap.heap_limit(config.current))
         stack.push_async_callback(process.stop, patience=2)
 
         async def serve() -> None:
             while not await _is_in_step(envoy, sidecar):
+                if await envoy.has_refused_listener():
+                    raise OSError(
+                        f"Envoy cannot listen on {listen}: the port was taken, or it refused its settings"
+                    )
                 await asyncio.sleep(POLL_SECONDS)
             await sidecar.become_ready()
             if not await when_ready(listen, sidecar.admin_address):

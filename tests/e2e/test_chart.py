@@ -94,6 +94,8 @@ def told_by_the_chart(chart):
         "stripped_from_clients": tuple(early["remove"]),
         "pools": upstream_of(traffic),
         "processor_connect_seconds": seconds(backend["timeout"]["tcp"]["connectTimeout"]),
+        "health_check_interval_seconds": seconds(backend["healthCheck"]["active"]["interval"]),
+        "health_check_timeout_seconds": seconds(backend["healthCheck"]["active"]["timeout"]),
         "max_parallel": max_parallel,
         "response_attributes": tuple(processor["processingMode"]["response"]["attributes"]),
         "writable_namespaces": tuple(processor["metadata"]["writableNamespaces"]),
@@ -211,6 +213,8 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         ({"batches": {"enabled": True}}, "need durable storage"),
         ({"mode": "meter", "pools": [LLAMA, QWEN]}, "pool `qwen` to the first pool"),
         ({"tenantHeader": "x-org", "securityPolicy": JWT}, "never sets the tenantHeader"),
+        ({"mode": "picker", "meterOnly": True}, "names no pod"),
+        ({"image": {"digest": "latest"}}, "/image/digest"),
         ({"tls": {"selfSigned": True}}, "cannot verify"),
         ({"pools": [LLAMA | {"wake": {}}]}, "/pools/0"),
         ({"pools": [LLAMA | {"prefill": {"selector": "a=b", "endpoints": []}}]}, "/pools/0/prefill"),
@@ -437,7 +441,7 @@ def test_secrets_appear_only_in_the_secret():
         "EXTPROC_DATABASE": {"name": "llm-extproc", "key": "database"},
         "EXTPROC_VALKEY": {"name": "mine", "key": "url"},
     }
-    assert chart.one("Secret")["data"].keys() == {"adminToken", *given}
+    assert chart.one("Secret")["data"].keys() == given.keys()
     assert "hunter2" not in json.dumps(chart.objects)
     assert len(chart.all("Deployment")) == 1
 
@@ -492,6 +496,7 @@ def test_a_picker_has_tls_no_fallbacks_and_no_routes():
     chart = Chart(mode="picker", pools=[{"name": "llama", "inferencePool": "llama"}], **VOLUME)
     assert (chart.config.tls.self_signed, chart.config.routing.fallbacks) == (True, 0)
     assert chart.config.grpc.max_connection_age_seconds == 30
+    assert chart.config.requests.assume_full_duplex
     assert not chart.kinds & ROUTES_AND_POLICIES
     mounted = Chart(mode="picker", tls={"secretName": "certificate"}, routing={"fallbacks": 2})
     (mount,) = (
@@ -519,5 +524,78 @@ def test_monitoring_objects_ship_the_files_and_select_the_sidecar():
     assert shipped == json.loads((CHART / "files/dashboard.json").read_text())
     selector = chart.spec("ServiceMonitor")["selector"]["matchLabels"].items()
     selected = [each for each in chart.all("Service") if selector <= each["metadata"]["labels"].items()]
-    assert selected == [chart.one("Service")]
+    assert selected == [chart.one("Service", "llm-extproc-metrics")]
+    assert selected[0]["spec"]["selector"] == chart.spec("Service")["selector"]
     assert "prometheus.io/scrape" not in chart.pod["metadata"]["annotations"]
+
+
+def test_two_renders_with_no_cluster_are_the_same():
+    assert Chart(replicas=2).objects == Chart(replicas=2).objects
+
+
+def test_only_secrets_that_nobody_gave_are_left_to_the_pod():
+    partly = Chart(replicas=2, adminToken="given")
+    assert partly.pod["spec"]["initContainers"][0]["args"] == ["default", "llm-extproc", "valkeyPassword"]
+    wholly = Chart(adminToken="given")
+    assert "initContainers" not in wholly.pod["spec"]
+    assert "secrets" not in json.dumps(wholly.one("Role"))
+
+
+def test_without_our_role_a_new_secret_restarts_all_who_use_it():
+    first, second = (Chart(replicas=2, rbac={"create": False}) for _ in range(2))
+    assert len(set(first.one("Secret")["data"].values())) == 2
+    for name in ("llm-extproc", "llm-extproc-valkey"):
+        assert first.spec("Deployment", name)["template"] != second.spec("Deployment", name)["template"]
+
+
+def test_common_labels_and_annotations_are_on_everything_but_selectors():
+    switches = dict.fromkeys(("serviceMonitor", "envoyPodMonitor", "prometheusRule", "dashboard"), True)
+    every_object = {"providers": [OPENAI], "replicas": 2, "monitoring": switches | {"labels": {"team": "ml"}}}
+    common = {"commonLabels": {"team": "ml", "app.kubernetes.io/name": "x"}, "commonAnnotations": {"a": "b"}}
+    for values in (every_object, VOLUME):
+        plain, chart = Chart(**values), Chart(**values, **common)
+        pods = [each["spec"]["template"] for each in chart.all("Deployment")]
+        for each in (*chart.objects, *pods):
+            labels = each["metadata"]["labels"]
+            assert (labels["team"], labels["app.kubernetes.io/name"]) == ("ml", "llm-extproc")
+            assert each["metadata"]["annotations"]["a"] == "b"
+        assert chart.spec("Deployment")["selector"] == plain.spec("Deployment")["selector"]
+    assert chart.one("PersistentVolumeClaim")["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+
+
+def test_the_usual_values_of_a_chart_reach_their_objects():
+    digest = "sha256:" + "ab" * 32
+    chart = Chart(
+        replicas=2,
+        adminToken="given",
+        providers=[OPENAI],
+        httpRoute={"annotations": {"dns": "yes"}},
+        service={"annotations": {"mesh": "off"}},
+        image={"repository": "example.com/llm", "tag": "2", "digest": digest},
+        initContainers=[{"name": "first", "image": "a"}],
+        extraContainers=[{"name": "proxy", "image": "b"}],
+        nodeSelector={"pool": "gpu"},
+        tolerations=[{"operator": "Exists"}],
+        bundledValkey={"image": "valkey/valkey:8", "password": "p", "nodeSelector": {"pool": "cpu"}},
+        podSecurityContext=dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup")),
+    )
+    assert {route["metadata"]["annotations"]["dns"] for route in chart.all("HTTPRoute")} == {"yes"}
+    assert chart.one("Service")["metadata"]["annotations"] == {"mesh": "off"}
+    pod = chart.pod["spec"]
+    images = [each["image"] for each in pod["initContainers"] + pod["containers"]]
+    assert images == ["a", f"example.com/llm:2@{digest}", "b"]
+    valkey = chart.spec("Deployment", "llm-extproc-valkey")["template"]["spec"]
+    assert (valkey["nodeSelector"], valkey["tolerations"]) == ({"pool": "cpu"}, pod["tolerations"])
+    assert valkey["containers"][0]["image"] == "docker.io/valkey/valkey:8"
+    assert (
+        pod["securityContext"].keys()
+        == valkey["securityContext"].keys()
+        == {"runAsNonRoot", "seccompProfile"}
+    )
+
+
+@pytest.mark.parametrize(("values", "fail_open"), [({}, False), ({"tenantHeader": "x-team"}, True)])
+def test_fail_open_can_be_overridden_but_never_for_a_provider(values, fail_open):
+    chart = Chart(**values, providers=[OPENAI], envoyExtensionPolicy={"failOpen": fail_open})
+    policies = chart.all("EnvoyExtensionPolicy")
+    assert [each["spec"]["extProc"][0]["failOpen"] for each in policies] == [fail_open, False]

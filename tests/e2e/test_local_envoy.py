@@ -1,15 +1,25 @@
 """What `up` tells its real Envoy, seen by simulated model servers and a simulated provider."""
 
+import json
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from extproc.config.schema import MIB
+from extproc.domain.address import split_address
 from extproc.exchange.headers import POOL
-from extproc.local.bootstrap import EXT_PROC
+from extproc.local.bootstrap import EXT_PROC, MIN_HEAP_BYTES
 from extproc.local.children import free_address
+from extproc.tenants.records import key_digest
 from testkit.https import HttpsFront
 from testkit.pods import Pod, json_reply
-from testkit.product import Envoy, Up, chat, pool
+from testkit.product import Envoy, Sidecar, Up, chat, pool
 from testkit.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -109,3 +119,85 @@ def test_an_open_connection_reaches_a_pool_that_a_reload_adds(run):
     )
     assert after.extensions["network_stream"] is before.extensions["network_stream"]
     assert (len(first.received), len(added.received)) == (1, 1)
+
+
+def stalled_upload(address, framing, *headers):
+    """A connection that has sent 30 MiB of a longer body, or as much of it as Envoy would take."""
+    connection = socket.create_connection(split_address(address), timeout=10)
+    length = {"declared": f"content-length: {31 * MIB}", "chunked": "transfer-encoding: chunked"}[framing]
+    chunk_size = f"{31 * MIB:x}\r\n" if framing == "chunked" else ""
+    head = "\r\n".join([f"POST {CHAT} HTTP/1.1", "host: gateway", length, *headers, "", chunk_size])
+    with suppress(ConnectionError):
+        connection.sendall(head.encode())
+        for _ in range(30):
+            connection.sendall(b" " * MIB)
+    return closing(connection)
+
+
+class TestUploadsThatStall:
+    KEY = "authorization: Bearer key"
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def site(run_for_module):
+        pod = run_for_module(Pod())
+        tenants = [{"name": "acme", "keys": [f"sha256:{key_digest('key')}"]}]
+        sidecar = run_for_module(Sidecar({"pools": [pool(pod)], "tenants": tenants}))
+        envoy = run_for_module(Envoy([sidecar], {"default": [pod.address]}))
+        envoy.http.headers["authorization"] = "Bearer key"
+        return SimpleNamespace(pod=pod, envoy=envoy, memory=psutil.Process(envoy.process.pid).memory_info)
+
+    @pytest.mark.parametrize(
+        ("framing", "headers", "most_bytes"),
+        [("declared", [], 64 * MIB), ("chunked", [], 64 * MIB), ("declared", [KEY], 192 * MIB)],
+    )
+    def test_they_take_little_memory_and_others_are_served(self, site, framing, headers, most_bytes):
+        before = site.memory().rss
+        with ExitStack() as stack:
+            for _ in range(12):
+                stack.enter_context(stalled_upload(site.envoy.address, framing, *headers))
+            assert site.memory().rss - before < most_bytes
+            assert site.envoy.http.post(CHAT, json=chat()).status_code == 200
+
+    @pytest.mark.parametrize("is_chunked", [False, True])
+    def test_a_large_body_that_ends_arrives_whole(self, site, is_chunked):
+        body = json.dumps(chat(padding="x" * 3 * MIB)).encode()
+        reply = site.envoy.http.post(CHAT, content=iter([body]) if is_chunked else body)
+        assert (reply.status_code, site.pod.received[-1].json["padding"]) == (200, "x" * 3 * MIB)
+
+    def test_those_that_the_sidecar_cannot_size_stop_at_the_heap_limit(self, site):
+        with ExitStack() as stack:
+            for _ in range(30):
+                stack.enter_context(stalled_upload(site.envoy.address, "chunked", self.KEY))
+                time.sleep(0.1)  # Envoy measures its heap this often
+            assert site.memory().rss < MIN_HEAP_BYTES + 200 * MIB
+        wait_for(lambda: int(site.envoy.admin("/stats?filter=fixed_heap.pressure").split()[-1]) < 50)
+        assert site.envoy.http.post(CHAT, json=chat()).status_code == 200
+
+
+def test_a_frozen_replica_stops_getting_requests(run):
+    pod = run(Pod())
+    alive, frozen = (run(Sidecar({"pools": [pool(pod)], "tenantHeader": "x-team"})) for _ in range(2))
+    envoy = run(Envoy([alive, frozen], {"default": [pod.address]}))
+
+    def healthy():
+        lines = envoy.admin("/stats?filter=^cluster.extproc.*membership_healthy").splitlines()
+        return [line.split()[-1] for line in lines]
+
+    wait_for(lambda: healthy() == ["2", "2"], what=healthy)
+    frozen.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: healthy() == ["1", "1"], what=healthy)
+    envoy.http.headers["x-team"] = "a"
+    assert [envoy.http.post(CHAT, json=chat(), timeout=10).status_code for _ in range(8)] == [200] * 8
+    assert [envoy.http.get("/v1/me", timeout=10).status_code for _ in range(8)] == [200] * 8
+    frozen.process.kill()
+
+
+def test_up_exits_if_its_port_is_taken_after_it_was_found_free(run):
+    skip_the_check = "from extproc.local import up; up._claim = str; from extproc.cli import main; main()"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        command = (sys.executable, "-c", skip_the_check)
+        gateway = run(Up({"pools": [pool(run(Pod()))]}, "--listen", address, command=command, wait=False))
+        assert gateway.process.wait(60) == 1
+    assert f"Envoy cannot listen on {address}" in gateway.output()

@@ -71,14 +71,17 @@ keda:
 
 # Runs when there are several replicas and `valkey` is unset.
 bundledValkey:
-  image: valkey/valkey:8.1-alpine
+  image: docker.io/valkey/valkey:8.1-alpine
   # password: as the secrets above, of letters and digits; generated once, if unset
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
+  # nodeSelector, tolerations, priorityClassName: the sidecar's, if unset
+  # affinity, podLabels, podAnnotations: none, if unset
 
 httpRoute:
   enabled: true
+  annotations: {}  # for all of the chart's routes
 # HTTPRoutes of your own that get the policies too: {name, namespace, sectionName}.
 existingRoutes: []
 # The route to the Files and Batch API, when that is on. `enabled` follows httpRoute.enabled unless set.
@@ -86,14 +89,17 @@ batchRoute: {}
 
 envoyExtensionPolicy:
   enabled: true
-  mergeType: StrategicMerge  # "" on Envoy Gateway 1.8, which lacks the field
+  mergeType: StrategicMerge  # "" replaces the Gateway's policy on our routes
+  # failOpen: if unset, true until there are keys, a tenantHeader, limits or prices
   # extProcBefore: extProc entries to run before ours; a copy of the Gateway's, if unset
 backendTrafficPolicy:
   enabled: true
   mergeType: StrategicMerge
   # streamIdleTimeout: if unset, 15m, or more where a wait, a deadline or firstTokenSeconds needs it
+  # requestBufferMode: LimitOnly, on Envoy Gateway 1.10, lets the sidecar refuse a request before its upload
 clientTrafficPolicy:
   enabled: true  # it stays out by itself where Helm can see that the Gateway has one
+  # requestReceivedTimeout: the longest upload, on every route of the listener; none, if unset
 # The body of a SecurityPolicy, which the chart attaches to every route.
 securityPolicy: {}
 # Envoy's own limit on each tenant's tokens. It needs Envoy Gateway's rate-limit service.
@@ -102,6 +108,8 @@ tokenRateLimit:
   tokens: 1000000
   unit: Hour
 
+service:
+  annotations: {}
 networkPolicy:
   enabled: true
   adminFrom: []  # who may reach the admin port, as NetworkPolicy peers; anyone in the cluster, if empty
@@ -127,17 +135,20 @@ monitoring:
 image:
   repository: llm-extproc  # none is published: build and push your own
   tag: ""                  # the chart's appVersion, if empty
+  digest: ""               # sha256:HEX, which then decides
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 resources:
   requests: {cpu: 500m, memory: 512Mi}
   limits: {memory: 1Gi}
-podSecurityContext:
+podSecurityContext:  # on OpenShift, set the three ids to null
   runAsNonRoot: true
   runAsUser: 65532
   runAsGroup: 65532
   fsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
+commonLabels: {}       # on every object and pod
+commonAnnotations: {}
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
@@ -145,6 +156,8 @@ tolerations: []
 affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
+initContainers: []
+extraContainers: []
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []

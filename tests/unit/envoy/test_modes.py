@@ -252,9 +252,10 @@ async def test_a_body_past_envoys_partial_buffer_is_refused_when_enforcing():
         assert rig.only_outcome().result == "rejected"
 
 
-async def test_a_proxy_that_names_no_modes_is_taken_to_buffer_requests_and_stream_responses():
-    async with running(ENFORCING) as rig:
-        envoy = rig.open(BUFFERED, STREAMED, says_modes=False)
+@pytest.mark.parametrize(("is_picker", "modes"), [(False, (BUFFERED, STREAMED)), (True, (DUPLEX, DUPLEX))])
+async def test_a_proxy_that_names_no_modes_is_taken_to_use_those_of_its_installation(is_picker, modes):
+    async with running(ENFORCING | {"requests": {"assumeFullDuplex": is_picker}}) as rig:
+        envoy = rig.open(*modes, says_modes=False)
         await envoy.request(streamed_chat("chat"), KEY)
         await envoy.respond(events())
         assert (envoy.destination, envoy.upstream.body) == (POD, streamed_chat())

@@ -34,7 +34,7 @@
 {{- with .Values.backendTrafficPolicy.mergeType -}}
 mergeType: {{ . }}
 {{ end -}}
-requestBuffer: {limit: "{{ int64 .Values.requests.maxBodyBytes }}"}
+requestBuffer: {limit: "{{ int64 .Values.requests.maxBodyBytes }}"{{ with .Values.backendTrafficPolicy.requestBufferMode }}, mode: {{ . }}{{ end }}}
 circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384, maxParallelRetries: 16384}
 {{- end -}}
 
@@ -55,4 +55,18 @@ circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRe
   backendSettings:
     circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
     timeout: {tcp: {connectTimeout: 1s}}
+    {{- include "extproc.replicaHealthCheck" (dict "type" "GRPC" "grpc" (dict "service" "readiness")) | nindent 4 }}
+{{- end -}}
+
+{{/* Finds a dead replica long before Kubernetes does. If none passes, Envoy tries them all. Takes the kind of check. */}}
+{{- define "extproc.replicaHealthCheck" -}}
+healthCheck:
+  panicThreshold: 1
+  active: {{ merge (dict "interval" "500ms" "timeout" "2s" "unhealthyThreshold" 1 "healthyThreshold" 1) . | toJson }}
+{{- end -}}
+
+{{/* Whether requests pass while the sidecar is down: "true" or nothing. */}}
+{{- define "extproc.failsOpen" -}}
+{{- $chosen := .Values.envoyExtensionPolicy.failOpen -}}
+{{- if ternary $chosen (not (include "extproc.enforcing" .)) (kindIs "bool" $chosen) }}true{{ end -}}
 {{- end -}}

@@ -60,14 +60,18 @@ kubernetes.io/service-name: {{ quote . }}
 endpointslice.kubernetes.io/managed-by: llm-extproc
 {{- end -}}
 
-{{/* (list $ name namespace): an object's metadata. */}}
+{{/* (list $ name namespace [annotations]): an object's metadata. It ends with the labels, so a caller can add some. */}}
 {{- define "extproc.metadata" -}}
 {{- $ := first . -}}
 metadata:
   name: {{ index . 1 | quote }}
   namespace: {{ index . 2 | quote }}
+  {{- with merge dict (slice . 3 | first | default dict) ($.Values.commonAnnotations | default dict) }}
+  annotations: {{ toJson . }}
+  {{- end }}
   labels:
-    {{- include "extproc.labels" $ | nindent 4 }}
+    {{- /* The component is left to the caller, since selectors tell our Services apart by it. */}}
+    {{- omit ($.Values.commonLabels | default dict) "app.kubernetes.io/component" | merge (include "extproc.labels" $ | fromYaml) | toYaml | nindent 4 }}
 {{- end -}}
 
 {{/* The same, for the release's own name and namespace. */}}

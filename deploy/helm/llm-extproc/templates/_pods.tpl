@@ -42,12 +42,30 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{/* What the sidecar's pod and Valkey's have in common. */}}
+{{- define "extproc.image" -}}
+{{- $image := .Values.image -}}
+{{- printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion) }}{{ with $image.digest }}@{{ . }}{{ end -}}
+{{- end -}}
+
+{{/* The user's affinity, with our own preference added. */}}
+{{- define "extproc.affinity" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- /* Replicas keep apart. But on a volume, a new pod can start while the old one drains only on the same node. */ -}}
+{{- $kind := ternary "podAffinity" "podAntiAffinity" (not (empty (include "extproc.usesVolume" .))) -}}
+{{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "extproc.sidecarLabels" . | fromYaml)) -}}
+{{- /* Never a requirement: a pod that is being evicted would then keep its successor from every other node. */ -}}
+{{- $preferred := "preferredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $terms := append (dig $kind $preferred list $affinity) (dict "weight" 100 "podAffinityTerm" $term) -}}
+{{- mergeOverwrite $affinity (dict $kind (dict $preferred $terms)) | toJson -}}
+{{- end -}}
+
+{{/* (list $ own): what the sidecar's pod and Valkey's have in common. A key of `own` replaces the top-level one. */}}
 {{- define "extproc.podSettings" -}}
+{{- $ := first . }}{{ $own := last . -}}
 enableServiceLinks: false  # or a Service named extproc would set EXTPROC_* variables
-securityContext: {{ toJson .Values.podSecurityContext }}
+securityContext: {{ toJson $.Values.podSecurityContext }}
 {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
-{{- with get $.Values $key }}
+{{- with dig $key (get $.Values $key) $own }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}

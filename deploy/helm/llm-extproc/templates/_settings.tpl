@@ -72,6 +72,7 @@
 {{- end -}}
 {{- if eq .Values.mode "picker" -}}
   {{- if not $config.tls }}{{ $_ = set $config "tls" (dict "selfSigned" true) }}{{ end -}}
+  {{- $_ = set $config "requests" (set $config.requests "assumeFullDuplex" (dig "assumeFullDuplex" true $config.requests)) -}}
   {{- $routing := $config.routing | default dict -}}
   {{- $_ = set $config "routing" (set $routing "fallbacks" (dig "fallbacks" 0 $routing)) -}}
   {{- /* The gateway dials the Service's address, so only a new connection can reach a new pod. */ -}}
@@ -114,6 +115,9 @@
 {{- end -}}
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) -}}
   {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
+{{- end -}}
+{{- if and (eq .Values.mode "picker") .Values.meterOnly -}}
+  {{- fail "With meterOnly the sidecar names no pod, which an InferencePool's gateway needs of its picker. Remove one of the two." -}}
 {{- end -}}
 {{- if ne .Values.mode "picker" }}{{ include "extproc.checkGateway" . }}{{ end -}}
 {{- end -}}

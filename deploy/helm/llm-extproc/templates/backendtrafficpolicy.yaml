@@ -16,6 +16,7 @@ spec:
       connectionIdleTimeout: 4s  # vLLM closes idle connections at 5 s
   {{- if eq $mode "steer" }}
     tcp: {connectTimeout: 1s}
+  routingType: Endpoint  # through a Service's own address, a pick means nothing
   loadBalancer:
     type: LeastRequest
     endpointOverride:
@@ -45,4 +46,22 @@ spec:
             response: {from: Metadata, metadata: {namespace: llm, key: total_tokens}}
   {{- end }}{{ end }}
 {{- end }}
+{{- end }}
+
+{{- $apiRoutes := include "extproc.batchRoutes" . | fromJsonArray }}
+{{- if and $settings.enabled $apiRoutes (include "extproc.severalReplicas" .) (ne $mode "picker") }}
+---
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+{{ include "extproc.metadata" (list . (printf "%s-batches" (include "extproc.name" .)) .Release.Namespace) }}
+spec:
+  targetRefs:
+    {{- range $apiRoutes }}
+    - {group: gateway.networking.k8s.io, kind: HTTPRoute, name: {{ quote .name }}}
+    {{- end }}
+  {{- with $settings.mergeType }}
+  mergeType: {{ . }}
+  {{- end }}
+  {{- /* The API port has no page at its root, and any answer shows life. */}}
+  {{- include "extproc.replicaHealthCheck" (dict "type" "HTTP" "http" (dict "hostname" "extproc" "path" "/" "expectedStatuses" (list 404))) | nindent 2 }}
 {{- end }}

@@ -8,7 +8,11 @@ kind: ClientTrafficPolicy
 spec:
   targetRefs: [{{ include "extproc.gatewayTarget" . }}]
   http1: {http10: {}}  # which nginx sends, unless told otherwise
+  {{- with .Values.clientTrafficPolicy.requestReceivedTimeout }}
+  timeout: {http: {requestReceivedTimeout: {{ . }}}}
+  {{- end }}
   headers:
+    withUnderscoresAction: DropHeader  # the default refuses the whole request
     earlyRequestHeaders:
       remove: {{ include "extproc.strippedHeaders" . }}
       addIfAbsent: [{name: x-client-request-id, value: "%REQ(x-request-id)%"}]  # before Envoy replaces it

@@ -1,13 +1,6 @@
 {{- $name := include "extproc.name" . -}}
 {{- $tlsSecret := (.Values.tls | default dict).secretName -}}
-{{- $affinity := deepCopy .Values.affinity -}}
-{{- if include "extproc.usesVolume" . -}}
-  {{- /* On one node, the new pod can open the volume while the old one drains, so an upgrade has no gap. */ -}}
-  {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "extproc.sidecarLabels" . | fromYaml)) -}}
-  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
-  {{- $terms := append (dig "podAffinity" $required list $affinity) $term -}}
-  {{- $affinity = mergeOverwrite $affinity (dict "podAffinity" (dict $required $terms)) -}}
-{{- end -}}
+{{- $podGeneratesSecrets := include "extproc.podGeneratesSecrets" . -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "extproc.ownMetadata" . }}
@@ -24,7 +17,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "extproc.sidecarLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (include "extproc.sidecarLabels" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         checksum/startup-settings: {{ include "extproc.startupChecksum" . | quote }}
         {{- if and .Values.monitoring.scrapeAnnotations (not .Values.monitoring.serviceMonitor) }}
@@ -32,20 +25,32 @@ spec:
         prometheus.io/port: "9090"
         prometheus.io/path: /metrics
         {{- end }}
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with include "extproc.randomSecretsChecksum" . }}{{ nindent 8 . }}{{ end }}
+        {{- with merge dict (.Values.podAnnotations | default dict) (.Values.commonAnnotations | default dict) }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "extproc.serviceAccount" . | quote }}
       terminationGracePeriodSeconds: {{ add (ceil .Values.drain.timeoutSeconds) 30 }}
-      {{- include "extproc.podSettings" . | nindent 6 }}
-      {{- with $affinity }}
-      affinity: {{ toJson . }}
-      {{- end }}
+      {{- include "extproc.podSettings" (list . dict) | nindent 6 }}
+      affinity: {{ include "extproc.affinity" . }}
       {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints: {{ toJson . }}
       {{- end }}
+      {{- if or $podGeneratesSecrets .Values.initContainers }}
+      initContainers:
+        {{- if $podGeneratesSecrets }}
+        - name: generate-secrets
+          image: {{ include "extproc.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -c, {{ .Files.Get "files/generate_secrets.py" | toJson }}]
+          args: {{ concat (list .Release.Namespace $name) (include "extproc.generatedKeys" . | fromJsonArray) | toJson }}
+          resources: {{ toJson .Values.resources }}
+          {{- include "extproc.containerSecurity" . | nindent 10 }}
+        {{- end }}
+        {{- with .Values.initContainers }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- end }}
       containers:
         - name: extproc
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "extproc.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
@@ -107,6 +112,7 @@ spec:
             - {name: tls, mountPath: /etc/extproc-tls, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with .Values.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: config
           configMap: {name: {{ $name | quote }}}

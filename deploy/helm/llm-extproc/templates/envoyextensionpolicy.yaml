@@ -14,7 +14,7 @@ spec:
   {{- end }}
   extProc:
     {{- with $before }}{{ toYaml . | nindent 4 }}{{ end }}
-    {{- include "extproc.processor" (list $ (not (include "extproc.enforcing" $))) | nindent 4 }}
+    {{- include "extproc.processor" (list $ (not (empty (include "extproc.failsOpen" $)))) | nindent 4 }}
 {{- end }}
 
 {{- /* Each backend in another namespace than a policy that names it. */}}

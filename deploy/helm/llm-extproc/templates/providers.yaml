@@ -8,7 +8,7 @@
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
-{{ include "extproc.metadata" (list $ .name $.Release.Namespace) }}
+{{ include "extproc.metadata" (list $ .name $.Release.Namespace $.Values.httpRoute.annotations) }}
 spec:
   parentRefs: [{{ include "extproc.parentRef" $ }}]
   {{- with .hostnames }}

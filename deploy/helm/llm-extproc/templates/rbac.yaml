@@ -1,10 +1,7 @@
 {{- if .Values.serviceAccount.create }}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "extproc.metadata" (list . (include "extproc.serviceAccount" .) .Release.Namespace) }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+{{ include "extproc.metadata" (list . (include "extproc.serviceAccount" .) .Release.Namespace .Values.serviceAccount.annotations) }}
 {{- end }}
 
 {{- /* Each namespace with a watched pool, and the InferencePools named there. */}}
@@ -37,6 +34,12 @@ rules:
     resources: [configmaps]
     resourceNames: [{{ quote $name }}]
     verbs: [list, watch]
+  {{- if include "extproc.podGeneratesSecrets" $ }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get, patch]
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

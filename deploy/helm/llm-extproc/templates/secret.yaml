@@ -1,13 +1,14 @@
-{{- $existing := (lookup "v1" "Secret" .Release.Namespace (include "extproc.name" .)).data | default dict -}}
-{{- $generated := dict "adminToken" (not .Values.adminToken) "valkeyPassword" (and (include "extproc.bundlesValkey" .) (not .Values.bundledValkey.password)) -}}
+{{- $data := dict -}}
+{{- range $key, $value := include "extproc.secrets" . | fromJson -}}
+  {{- if and $value (kindIs "string" $value) }}{{ $_ := set $data $key (b64enc $value) }}{{ end -}}
+{{- end -}}
+{{- if not (include "extproc.podGeneratesSecrets" .) -}}
+  {{- $existing := (lookup "v1" "Secret" .Release.Namespace (include "extproc.name" .)).data | default dict -}}
+  {{- range include "extproc.generatedKeys" . | fromJsonArray -}}
+    {{- $_ := set $data . (get $existing . | default (include "extproc.randomSecret" (list $ .) | b64enc)) -}}
+  {{- end -}}
+{{- end -}}
 apiVersion: v1
 kind: Secret
 {{ include "extproc.ownMetadata" . }}
-data:
-  {{- range $key, $value := include "extproc.secrets" . | fromJson }}
-  {{- if get $generated $key }}
-  {{ $key }}: {{ get $existing $key | default (randAlphaNum 40 | b64enc) | quote }}
-  {{- else if and $value (kindIs "string" $value) }}
-  {{ $key }}: {{ b64enc $value | quote }}
-  {{- end }}
-  {{- end }}
+data: {{ toJson $data }}

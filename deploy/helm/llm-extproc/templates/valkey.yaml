@@ -1,4 +1,5 @@
 {{- if include "extproc.bundlesValkey" . }}
+{{- $valkey := .Values.bundledValkey }}
 {{- $metadata := include "extproc.metadata" (list . (printf "%s-valkey" (include "extproc.name" .)) .Release.Namespace) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -12,15 +13,20 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "extproc.valkeyLabels" . | nindent 8 }}
+        {{- merge (include "extproc.valkeyLabels" . | fromYaml) ($valkey.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        checksum/password: {{ toJson .Values.bundledValkey.password | sha256sum | quote }}
+        checksum/password: {{ toJson $valkey.password | sha256sum | quote }}
+        {{- with include "extproc.randomSecretsChecksum" . }}{{ nindent 8 . }}{{ end }}
+        {{- with merge dict ($valkey.podAnnotations | default dict) (.Values.commonAnnotations | default dict) }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       automountServiceAccountToken: false
-      {{- include "extproc.podSettings" . | nindent 6 }}
+      {{- include "extproc.podSettings" (list . $valkey) | nindent 6 }}
+      {{- with $valkey.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       containers:
         - name: valkey
-          image: {{ quote .Values.bundledValkey.image }}
+          image: {{ regexReplaceAll "^valkey/" $valkey.image "docker.io/valkey/" | quote }}  # CRI-O refuses a short name
           command: [valkey-server]
           # It holds only live state, which the replicas publish again.
           args: [--port, "6379", --save, "", --appendonly, "no", --requirepass, $(VALKEY_PASSWORD)]
@@ -32,7 +38,7 @@ spec:
           readinessProbe:
             tcpSocket: {port: valkey}
             periodSeconds: 2
-          resources: {{ toJson .Values.bundledValkey.resources }}
+          resources: {{ toJson $valkey.resources }}
           {{- include "extproc.containerSecurity" . | nindent 10 }}
 ---
 apiVersion: v1

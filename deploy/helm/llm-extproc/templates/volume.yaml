@@ -1,9 +1,8 @@
 {{- if and .Values.persistence.enabled (not .Values.persistence.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
-{{ include "extproc.ownMetadata" . }}
-  annotations:
-    helm.sh/resource-policy: keep  # it holds the billing records
+{{- /* Kept at uninstall, since it holds the billing records. */}}
+{{ include "extproc.metadata" (list . (include "extproc.name" .) .Release.Namespace (dict "helm.sh/resource-policy" "keep")) }}
 spec:
   accessModes: [ReadWriteOnce]
   {{- with .Values.persistence.storageClass }}
