@@ -31,11 +31,14 @@ class Deployed(Sidecar):
     """The sidecar with its Deployment's arguments, variables, ConfigMap and ServiceAccount.
 
     It listens on free loopback ports. `local` maps other text, such as a mount path, to what stands for it.
+    `pod` is a spec to run in place of the Deployment's.
     """
 
-    def __init__(self, cluster, namespace, name="llm-extproc", api_address=None, local=None, **options):
+    def __init__(
+        self, cluster, namespace, name="llm-extproc", api_address=None, local=None, pod=None, **options
+    ):
         self._config_map = lambda: cluster.get("configmap", name, namespace)["data"]["config.yaml"]
-        pod = cluster.get("deployment", name, namespace)["spec"]["template"]["spec"]
+        pod = pod or cluster.get("deployment", name, namespace)["spec"]["template"]["spec"]
         container = pod["containers"][0]
 
         def localise(text):

@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd. There is no kubelet or controller, so tests set each pod's status."""
+"""A real kube-apiserver and etcd. There is no kubelet, so tests set each pod's status."""
 
 import json
 import os
@@ -18,6 +18,12 @@ from testkit.waiting import wait_for
 CHART = ROOT / "deploy/helm/llm-extproc"
 SERVER_NAME = "kubernetes.test"
 ADMIN_TOKEN = "test-admin"
+
+# Values with which the chart needs no CRDs.
+WITHOUT_ENVOY_GATEWAY = {"gateway": {"name": "eg"}} | {
+    name: {"enabled": False}
+    for name in ("httpRoute", "envoyExtensionPolicy", "backendTrafficPolicy", "clientTrafficPolicy")
+}
 
 _MERGE_PATCH = {"content-type": "application/merge-patch+json"}
 
@@ -114,6 +120,13 @@ class Kubernetes:
         }
         self._spawn("apiserver", [self._apiserver, *(f"--{flag}={value}" for flag, value in flags.items())])
         wait_for(self._is_ready, 120, lambda: (self.directory / "apiserver.log").read_text()[-3000:])
+
+    def start_controllers(self):
+        """Starts the scheduler, and the controllers of Deployments, disruption budgets and EndpointSlices."""
+        flags = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        controllers = "--controllers=deployment,replicaset,disruption,endpointslice"
+        self._spawn("scheduler", [program("kube-scheduler"), *flags])
+        self._spawn("controllers", [program("kube-controller-manager"), *flags, controllers])
 
     def kill(self):
         """Kills the API server. etcd keeps the objects."""

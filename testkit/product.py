@@ -169,7 +169,7 @@ class Up(Sidecar):
 
     def wait_until_ready(self):
         super().wait_until_ready()
-        self.address = wait_for(lambda: re.search(r"Gateway: http://(\S+)/v1", self.output()))[1]
+        self.address = wait_for(lambda: re.search(r"Gateway: http://([^/]+)\S*/v1", self.output()))[1]
         self.url = f"http://{self.address}"
         self.http = self._client(self.address)
 
@@ -216,3 +216,16 @@ def processor_of(manager):
     return next(
         each["typed_config"] for each in manager["http_filters"] if each["name"] == bootstrap.EXT_PROC
     )
+
+
+def in_full_duplex(manager):
+    """Sets the ext_proc filter up as an InferencePool's gateway does, and gives its settings."""
+    processor = processor_of(manager)
+    for direction in ("request", "response"):
+        processor["processing_mode"] |= {
+            f"{direction}_body_mode": "FULL_DUPLEX_STREAMED",
+            f"{direction}_trailer_mode": "SEND",
+        }
+    processor["failure_mode_allow"] = False
+    del processor["response_attributes"]
+    return processor

@@ -16,15 +16,17 @@ from testkit.waiting import wait_for
 
 
 class Prometheus:
-    """`jobs` maps a job's name to its targets. Each is labelled with the namespace `llm`."""
+    """`jobs` maps a job's name to its targets, in the namespace `llm`, and `relabelling` to its rules."""
 
-    def __init__(self, jobs):
+    def __init__(self, jobs, relabelling=None):
         self._temporary = tempfile.TemporaryDirectory(prefix="extproc-test-")
         directory, address = Path(self._temporary.name), free_address()
         scrapes = [
             {"job_name": name, "static_configs": [{"targets": targets, "labels": {"namespace": "llm"}}]}
             for name, targets in jobs.items()
         ]
+        for scrape in scrapes:
+            scrape["relabel_configs"] = (relabelling or {}).get(scrape["job_name"], [])
         settings = {"global": {"scrape_interval": "500ms"}, "scrape_configs": scrapes}
         (directory / "prometheus.yml").write_text(yaml.safe_dump(settings))
         flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=error")

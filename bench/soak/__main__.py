@@ -5,7 +5,7 @@ import sys
 
 import uvloop
 
-from bench.soak import abuse, fallbacks, growth, sick_pods, starved, traffic, upgrade
+from bench.soak import abuse, fallbacks, growth, maintenance, sick_pods, starved, traffic, upgrade
 from bench.soak.checks import Checks
 
 SCENARIOS = {
@@ -15,6 +15,7 @@ SCENARIOS = {
     "starved": starved,
     "fallbacks": fallbacks,
     "upgrade": upgrade,
+    "maintenance": maintenance,
 }
 PARTS = ("traffic", *SCENARIOS)
 

@@ -11,23 +11,20 @@ import aiohttp
 
 from bench.soak.checks import Checks
 from testkit.deployed import Deployed
-from testkit.kubernetes import CHART, Kubernetes
+from testkit.kubernetes import CHART, WITHOUT_ENVOY_GATEWAY, Kubernetes
 from testkit.pods import Pod
 from testkit.product import Envoy, chat
 
 GRACE_SECONDS = 2
 WATCH_SECONDS = 10
 REQUESTS_PER_SECOND = 20
-# With these off, the chart needs no CRDs.
-_ENVOY_GATEWAY_OBJECTS = ("httpRoute", "envoyExtensionPolicy", "backendTrafficPolicy", "clientTrafficPolicy")
 
 
 def _install(cluster: Kubernetes, model: str, pod: Pod) -> None:
     """Makes this pod's pool the only one, and its model the alias's only target."""
     host, port = pod.address.split(":")
     cluster.add_pod(model, host, {"app": model})
-    values = {name: {"enabled": False} for name in _ENVOY_GATEWAY_OBJECTS} | {
-        "gateway": {"name": "eg"},
+    values = WITHOUT_ENVOY_GATEWAY | {
         "pools": [{"name": model, "selector": f"app={model}", "ports": [int(port)]}],
         "models": [{"name": "chat", "targets": [{"model": model}]}],
     }

@@ -36,6 +36,12 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
         found = {(each.pool, each.address): router.status(each).problem for each in fleet.endpoints}
         return [((*endpoint, problem), 1) for endpoint, problem in found.items() if problem]
 
+    def is_busy_unseen(endpoint: Endpoint) -> bool:
+        load = endpoint.fresh_load(router.clock())
+        # One request can be many to an engine, so we compare only with none. Metering tracks no endpoint.
+        is_busy = bool(load and load.running) and not context.config.current.meter_only
+        return is_busy and not router.status(endpoint).requests
+
     def for_each(name: str, help: str, read: Callable[[Endpoint], float]) -> None:
         def samples() -> Samples:
             return {(each.pool, each.address): read(each) for each in fleet.endpoints}.items()
@@ -48,6 +54,11 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
         "extproc_endpoint_requests",
         "Requests that all replicas have open on an endpoint, as this replica sees it.",
         lambda endpoint: router.status(endpoint).requests,
+    )
+    for_each(
+        "extproc_endpoint_busy_unseen",
+        "1 while an endpoint's engine runs requests though no replica has one open on it.",
+        is_busy_unseen,
     )
     for_each(
         "extproc_endpoint_full",

@@ -8,6 +8,7 @@ import typer
 
 from extproc.cli.common import AdminToken, option, plain_errors
 from extproc.config import Config, LiveConfig, load_config
+from extproc.config.aliases import CHAINED_ALIAS_FIX, chained_aliases
 from extproc.config.schema import DEFAULT_NAME
 from extproc.telemetry import configure_logs
 
@@ -87,7 +88,9 @@ def up(
     from extproc.local.up import up as run_up
 
     async def announce(gateway: str, admin: str) -> bool:
-        typer.echo(f"Gateway: http://{gateway}/v1\nConsole: http://{admin}/", err=True)
+        typer.echo(
+            f"Gateway: http://{gateway}{live.current.path_prefix}/v1\nConsole: http://{admin}/", err=True
+        )
         if live.current.data_dir == scratch:
             typer.echo(
                 "Usage, batches and new keys last only until exit. Give --data-dir to keep them.", err=True
@@ -132,8 +135,14 @@ def check(file: Annotated[Path, typer.Argument(help="The config file.")]) -> Non
     if config.grpc.transport != "grpcio":
         typer.echo(f"transport: {config.grpc.transport}")
     _warn_of_unreachable_tenants(config)
+    _warn_of_chained_aliases(config)
     _warn_of_billing_gaps(config)
     _warn_of_unknown_engine_fields(config)
+
+
+def _warn_of_chained_aliases(config: Config) -> None:
+    for text in chained_aliases(config):
+        typer.echo(f"warning: {text} {CHAINED_ALIAS_FIX}", err=True)
 
 
 def _warn_of_billing_gaps(config: Config) -> None:
@@ -178,4 +187,5 @@ def _camel(name: str) -> str:
 def _live_config(path: Path | None, overrides: dict[str, Any]) -> LiveConfig:
     config = load_config(path, overrides)
     _warn_of_unreachable_tenants(config)
+    _warn_of_chained_aliases(config)
     return LiveConfig(config, path, overrides)

@@ -428,6 +428,7 @@ class Config(Section, frozen=True):
     prices: tuple[Price, ...] = ()
     currency: Annotated[str, Meta(pattern=r"^[a-z]{3}\Z")] = "usd"
     passthrough_paths: tuple[Annotated[str, Meta(pattern=r"^/")], ...] = ()
+    path_prefix: Annotated[str, Meta(pattern=r"^(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*\Z")] = ""
     meter_only: bool = False
     debug_headers: bool = False
     record_bodies: bool = False

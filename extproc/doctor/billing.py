@@ -14,5 +14,5 @@ def check_file(installation: Installation) -> Iterator[Finding]:
         if gap.is_certain:
             yield problem(subject, gap.text, gap.fix)
         else:
-            advice = "Give --url and --admin-url to ask the running sidecar."
+            advice = "Give --admin-url to ask the running sidecar."
             yield not_checked(subject, f"Going by the pools' `models`: {gap.text} {advice}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from extproc.config.schema import Config
 from extproc.doctor.attachment import RouteBinding
-from extproc.doctor.findings import Finding, problem
+from extproc.doctor.findings import Finding, problem, warning
 from extproc.doctor.objects import Installation, dig, namespace_of, title
 from extproc.exchange.checks import is_open
 from extproc.exchange.headers import CLIENT_REQUEST_ID
@@ -38,12 +38,15 @@ def check_cors(binding: RouteBinding, config: Config) -> Iterator[Finding]:
 
 
 def check_listener(binding: RouteBinding) -> Iterator[Finding]:
-    """Points out what a ClientTrafficPolicy of the user's own leaves out. Most clients do without both."""
+    """Points out what a ClientTrafficPolicy of the user's own leaves out. Most clients do without it."""
     binding.snapshot.within("ClientTrafficPolicy", namespace_of(binding.gateway))
     subject = binding.subject("ClientTrafficPolicy")
     settings = binding.settings("ClientTrafficPolicy")
     if dig(settings, "http1.http10") is None:
         yield Finding("ok", subject, "It refuses HTTP/1.0, which nginx sends, for want of http1.http10.")
+    if dig(settings, "headers.withUnderscoresAction", "RejectRequest") == "RejectRequest":
+        text = "A request gets 400 if a header's name has an underscore."
+        yield warning(subject, text, "Set headers.withUnderscoresAction: DropHeader.")
     added = dig(settings, "headers.earlyRequestHeaders.addIfAbsent", ())
     if CLIENT_REQUEST_ID not in (header["name"].lower() for header in added):
         text = f"A client's x-request-id may be lost, since nothing copies it to {CLIENT_REQUEST_ID}."

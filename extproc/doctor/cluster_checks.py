@@ -1,13 +1,14 @@
 """Runs every check of a cluster."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from json import JSONDecodeError
 
-from extproc.doctor import billing, clients, policies, pools, prefill, providers, routes, tenants
+from extproc.doctor import billing, clients, policies, pools, prefill, providers, routes, running, tenants
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
-from extproc.doctor.objects import Installation, Json, Snapshot, Unreadable, title
+from extproc.doctor.objects import Installation, Json, Snapshot, Unreadable, envoy_pods, title
 from extproc.fleet.kubernetes_api import KubernetesError, connect
 
 
@@ -20,10 +21,13 @@ async def examine_cluster(
         async with connect(False, kubeconfig, context) as api:
             fetcher = Fetcher(api)
             installations = await fetcher.fetch(namespace)
+            findings = fetcher.findings
+            for installation in installations:
+                findings += await running.ask_sidecars(api, installation)
+                findings += await running.ask_envoys(api, _envoys_calling(installation, fetcher.snapshot))
     except (KubernetesError, JSONDecodeError) as error:
         fix = "Check --kubeconfig, --context and --namespace. Outside Kubernetes, give only --url."
         return [problem("cluster", f"It cannot be examined. {error}", fix)]
-    findings = fetcher.findings
     snapshot = fetcher.snapshot
     if snapshot.only_in:
         kinds = ", ".join(snapshot.only_in)
@@ -40,12 +44,22 @@ async def examine_cluster(
     return list(dict.fromkeys(findings))
 
 
+def _envoys_calling(installation: Installation, snapshot: Snapshot) -> list[Json]:
+    with suppress(Unreadable):  # the examination of its routes says so
+        calling = (each for each in route_bindings(snapshot) if routes.processor_on(each, installation))
+        return list(
+            {title(pod): pod for each in calling for pod in envoy_pods(snapshot, each.gateway)}.values()
+        )
+    return []
+
+
 def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
     """Runs every check of one installation."""
     subject = title(installation.deployment)
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
     yield from prefill.check_prefillers(installation)
+    yield from pools.check_aliases(installation)
     yield from billing.check_file(installation)
     yield from clients.check_admin_routes(installation)
     yield from tenants.check_keys_can_exist(installation)
@@ -78,6 +92,7 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
     checks = {
         "The processor's settings": policies.check_processor(binding, processor, config),
         "Timeouts and buffers": policies.check_limits(binding, processor, config),
+        "Whether a dead replica is noticed": policies.check_dead_replicas(binding, processor, installation),
         "Whether clients can set our headers": policies.check_client_headers(binding, config),
         "Whether browsers may call": clients.check_cors(binding, config),
         "HTTP/1.0 and clients' request ids": clients.check_listener(binding),
@@ -91,6 +106,7 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
         checks["A provider's address and TLS"] = providers.check_backends(binding, provider)
     else:
         checks["The endpoint override"] = policies.check_steering(binding, processor, config)
+        checks["The routing type"] = policies.check_routing_type(binding, processor, config)
         checks["Whether a pool can wake"] = pools.check_waking(binding, installation)
     for topic, findings in checks.items():
         yield from _guarded(subject, topic, findings)

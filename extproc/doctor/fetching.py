@@ -88,6 +88,7 @@ class Fetcher:
                 if service["metadata"]["namespace"] == installation.namespace
                 and service_selects(service, installation.pod_labels)
             ]
+            await self._read_replicas(installation)
             for pool in installation.config.pools:
                 if pool.endpoints is None or (pool.prefill and pool.prefill.selector):
                     await self._read_pods(installation, pool)
@@ -144,6 +145,15 @@ class Fetcher:
             else:
                 text = f"The key {key} of its ConfigMap {name} is missing or not valid: {error}"
                 self.findings.append(problem(subject, text, "Correct it, or run `helm upgrade` again."))
+
+    async def _read_replicas(self, installation: Installation) -> None:
+        selector = ",".join(
+            map("=".join, dig(installation.deployment, "spec.selector.matchLabels", {}).items())
+        )
+        try:
+            installation.replicas = await self._list("Pod", installation.namespace, selector or SIDECAR_LABEL)
+        except KubernetesError as error:
+            self.findings.append(not_checked(title(installation.deployment), f"Its running state: {error}"))
 
     async def _read_pods(self, installation: Installation, pool: Pool) -> None:
         subject = f"pool {pool.name}"

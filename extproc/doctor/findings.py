@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class Finding(NamedTuple):
     """One line of doctor's report. A problem comes with its fix."""
 
-    verdict: Literal["ok", "problem", "not checked"]
+    verdict: Literal["ok", "warning", "problem", "not checked"]
     subject: str
     text: str
     fix: str = ""
@@ -14,6 +14,11 @@ class Finding(NamedTuple):
 
 def problem(subject: str, text: str, fix: str) -> Finding:
     return Finding("problem", subject, text, fix)
+
+
+def warning(subject: str, text: str, fix: str) -> Finding:
+    """A risk that its owner may have chosen to take. It does not change the exit status."""
+    return Finding("warning", subject, text, fix)
 
 
 def not_checked(subject: str, text: str) -> Finding:

@@ -46,12 +46,13 @@ class Snapshot:
 
 @dataclass
 class Installation:
-    """One Deployment of the sidecar, with its config, its Services and its pools' pods."""
+    """One Deployment of the sidecar, with its config, its Services, its own pods and its pools'."""
 
     deployment: Json
     # Until the file is read, the checks assume the least.
     config: Config = field(default_factory=lambda: Config(meter_only=True))
     services: list[Json] = field(default_factory=list)
+    replicas: list[Json] = field(default_factory=list)  # its own pods
     pods: dict[Pool, list[Json]] = field(default_factory=dict)  # of the pools whose pods could be listed
     prefillers: dict[Pool, list[Json]] = field(default_factory=dict)  # of those that split; not in `pods`
     denied: list[Json] = field(default_factory=list)  # the resourceAttributes that its account lacks
@@ -92,6 +93,19 @@ def namespace_of(item: Json) -> str:
 
 def labels_of(item: Json) -> Json:
     return dict(dig(item, "metadata.labels", {}))
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = {each["type"]: each["status"] for each in dig(pod, "status.conditions", ())}
+    return conditions.get("Ready") == "True" and not dig(pod, "metadata.deletionTimestamp")
+
+
+def envoy_pods(snapshot: Snapshot, gateway: Json) -> list[Json]:
+    owner = {
+        f"gateway.envoyproxy.io/owning-gateway-{key}": gateway["metadata"][key]
+        for key in ("name", "namespace")
+    }
+    return [pod for pod in snapshot.visible("Pod") if selects({"matchLabels": owner}, labels_of(pod))]
 
 
 def title(item: Json) -> str:

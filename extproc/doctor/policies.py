@@ -4,8 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from extproc.config.schema import MIB, Config
 from extproc.doctor.attachment import RouteBinding
-from extproc.doctor.findings import Finding, not_checked, problem
-from extproc.doctor.objects import Json, dig, merged, namespace_of, resolve, seconds, size, title
+from extproc.doctor.findings import Finding, not_checked, problem, warning
+from extproc.doctor.objects import (
+    Installation,
+    Json,
+    dig,
+    merged,
+    namespace_of,
+    resolve,
+    seconds,
+    size,
+    title,
+)
 from extproc.envoy.requirements import EnvoyRequirements, UpstreamRequirements
 from extproc.exchange.headers import DESTINATION
 
@@ -110,6 +120,33 @@ def check_steering(binding: RouteBinding, processor: Json, config: Config) -> It
         # An installation may well have chosen so, and worked before `retryOn` had a default.
         text = f"Whether you mean it to retry no {_listed(sorted(missed))} of routing.retryOn. If not: "
         yield not_checked(subject, text + retry_fix(required))
+
+
+def check_routing_type(binding: RouteBinding, processor: Json, config: Config) -> Iterator[Finding]:
+    binding.require(_BACKEND)
+    if not _steers(processor, config):
+        return
+    if (
+        binding.settings(_BACKEND).get("routingType") or _proxy_settings(binding).get("routingType")
+    ) == "Service":
+        text = "With routingType: Service, Envoy knows no pods and so ignores the sidecar's picks."
+        yield problem(binding.subject(_BACKEND), text, "Set routingType: Endpoint.")
+
+
+def check_dead_replicas(
+    binding: RouteBinding, processor: Json, installation: Installation
+) -> Iterator[Finding]:
+    """Checks that Envoy itself can tell a dead replica from the others."""
+    if dig(installation.deployment, "spec.replicas", 1) < 2:
+        return
+    effect = "a dead replica gets its share of the requests until Kubernetes notices."
+    if not dig(processor, "backendSettings.healthCheck.active"):
+        fix = "Set backendSettings.healthCheck as in deploy/examples/existing-route.yaml."
+        yield warning(binding.subject("EnvoyExtensionPolicy"), f"It has no health check, so {effect}", fix)
+    elif _proxy_settings(binding).get("routingType") == "Service":
+        text = f"Its EnvoyProxy has routingType: Service, so {effect}"
+        fix = "Move that setting to a BackendTrafficPolicy on the Gateway."
+        yield warning(title(binding.gateway), text, fix)
 
 
 def retried_statuses(binding: RouteBinding) -> set[int]:

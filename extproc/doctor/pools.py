@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator
 
+from extproc.config.aliases import CHAINED_ALIAS_FIX, chained_aliases
 from extproc.config.schema import Pool
 from extproc.doctor.attachment import RouteBinding
-from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.findings import Finding, not_checked, problem, warning
 from extproc.doctor.objects import (
     Installation,
     Json,
     Snapshot,
     dig,
+    envoy_pods,
+    is_ready,
     labels_of,
     namespace_of,
     resolve,
@@ -29,11 +32,14 @@ def check_replicas(installation: Installation) -> Iterator[Finding]:
     elif not dig(deployment, "status.readyReplicas"):
         text = "No replica is ready, so Envoy refuses requests or lets them pass uncounted."
         yield problem(title(deployment), text, "`kubectl describe` and `kubectl logs` on its pods say why.")
+    elif dig(deployment, "spec.replicas") == 1:
+        text = "It has one replica, so a node drain or an eviction takes it down until the next is ready."
+        yield warning(title(deployment), text, "For maintenance without a gap, set replicas: 2.")
 
 
-def is_ready(pod: Json) -> bool:
-    ready = {"type": "Ready", "status": "True"}.items()
-    return any(ready <= each.items() for each in dig(pod, "status.conditions", ()))
+def check_aliases(installation: Installation) -> Iterator[Finding]:
+    for text in chained_aliases(installation.config):
+        yield warning(title(installation.deployment), text, CHAINED_ALIAS_FIX)
 
 
 def check_selectors(installation: Installation) -> Iterator[Finding]:
@@ -161,14 +167,8 @@ def check_network_policies(
         for rule in dig(policy, "spec.ingress", ())
         if any(port.get("port") not in (9090, "admin") for port in rule.get("ports") or [{}])
     ]
-    owner = {
-        f"gateway.envoyproxy.io/owning-gateway-{key}": gateway["metadata"][key]
-        for key in ("name", "namespace")
-    }
-    for pod in snapshot.visible("Pod") if policies else ():
-        if selects({"matchLabels": owner}, labels_of(pod)) and not any(
-            not rule.get("from") or any(admits(peer, pod) for peer in rule["from"]) for rule in rules
-        ):
+    for pod in envoy_pods(snapshot, gateway) if policies else ():
+        if not any(not rule.get("from") or any(admits(peer, pod) for peer in rule["from"]) for rule in rules):
             text = f"It keeps Envoy's pods, which are in {namespace_of(pod)}, from calling the sidecar."
             yield problem(
                 title(policies[0]), text, "Set the chart's gateway.envoyNamespace and envoyPodLabels."

@@ -1,20 +1,15 @@
 """Sends a small request through a gateway, and asks the sidecar what became of it."""
 
 import asyncio
-import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import aiohttp
 
 from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.http import Reply, base_url, call
 from extproc.doctor.objects import Json, dig
 from extproc.exchange.headers import MODEL, REQUEST_ID
 
-REPLY_SECONDS = 60
-MAX_REPLY_BYTES = 8 * 1024 * 1024
 RECORD_POLLS = 10
 POLL_SECONDS = 0.2
 SUBJECT = "trial request"
@@ -27,19 +22,6 @@ _ADVICE = {
     **dict.fromkeys((401, 403), "Give a key that may use this model with --api-key."),
     429: "The tenant is at a limit, or the servers are full. Try later.",
 }
-
-
-class Reply(NamedTuple):
-    """An HTTP reply. As text, it is the status and the error's message."""
-
-    status: int
-    headers: Mapping[str, str]
-    body: Any  # JSON, or else text
-
-    def __str__(self) -> str:
-        return (
-            f"{self.status}: {str(dig(self.body, 'error.message', self.body))[:200].strip() or 'no message'}"
-        )
 
 
 @dataclass(frozen=True)
@@ -67,20 +49,6 @@ class ProbeRequest:
         except OSError as error:
             return [problem(SUBJECT, f"The gateway gave {error}", "Check --url, and that Envoy is running.")]
         return findings
-
-    async def billing_gaps(self) -> list[Finding]:
-        """The prices and limits that, as the running sidecar finds, can never apply."""
-        if not self.admin_url:
-            return []
-        subject = "prices and limits"
-        try:
-            reply = await _call(f"{_base(self.admin_url)}/billing-gaps", self.admin_token, {})
-        except OSError as error:
-            return [not_checked(subject, f"The admin listener gave {error}")]
-        gaps = dig(reply.body, "data")
-        if not isinstance(gaps, list):
-            return [not_checked(subject, f"The admin listener answered {reply}")]
-        return [problem(subject, str(dig(gap, "text")), str(dig(gap, "fix"))) for gap in gaps]
 
     async def _first_model(self) -> str | Finding:
         reply = await self._call_gateway("/v1/models")
@@ -122,7 +90,7 @@ class ProbeRequest:
         query = {"id": request_id, "state": "finished", "limit": "1000", "bodies": "false"}
         for _ in range(RECORD_POLLS):
             try:
-                reply = await _call(f"{_base(self.admin_url)}/requests", self.admin_token, {}, params=query)
+                reply = await call(f"{base_url(self.admin_url)}/requests", self.admin_token, {}, params=query)
             except OSError as error:
                 return None, f"the admin listener gave {error}"
             if not isinstance(records := dig(reply.body, "records"), list):
@@ -136,7 +104,7 @@ class ProbeRequest:
         self, path: str, body: Json | None = None, agent: str = "extproc-doctor"
     ) -> Reply:
         headers = {"user-agent": agent} | ({"host": self.host} if self.host else {})
-        return await _call(_base(self.url).removesuffix("/v1") + path, self.api_key, headers, json=body)
+        return await call(base_url(self.url).removesuffix("/v1") + path, self.api_key, headers, json=body)
 
 
 def judge(record: Json) -> Iterator[Finding]:
@@ -165,28 +133,3 @@ def judge(record: Json) -> Iterator[Finding]:
 
 def _refused(what: str, reply: Reply) -> Finding:
     return problem(SUBJECT, f"{what} got {reply}", _ADVICE.get(reply.status, _LOOK_AT_THE_CLUSTER))
-
-
-def _base(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/")
-
-
-async def _call(url: str, token: str | None, headers: dict[str, str], **options: Any) -> Reply:
-    if token:
-        headers["authorization"] = f"Bearer {token.strip()}"
-    method = "POST" if options.get("json") else "GET"
-    timeout = aiohttp.ClientTimeout(REPLY_SECONDS)
-    data = b""
-    try:
-        async with aiohttp.request(
-            method, url, headers=headers, timeout=timeout, allow_redirects=False, **options
-        ) as reply:
-            while len(data) < MAX_REPLY_BYTES and (chunk := await reply.content.readany()):
-                data += chunk
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        # Not the error's repr, which holds the request's headers.
-        raise OSError(f"no usable answer ({type(error).__name__}): {error}") from None
-    try:
-        return Reply(reply.status, reply.headers, json.loads(data))
-    except (ValueError, RecursionError):
-        return Reply(reply.status, reply.headers, data.decode(errors="replace"))

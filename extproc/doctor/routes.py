@@ -6,7 +6,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from extproc.doctor.attachment import RouteBinding
-from extproc.doctor.findings import Finding, not_checked, problem
+from extproc.doctor.findings import Finding, not_checked, problem, warning
 from extproc.doctor.objects import (
     Installation,
     Json,
@@ -54,7 +54,9 @@ def is_meant_for(binding: RouteBinding, installation: Installation) -> bool:
         return not any(
             installation.is_named_by(ref, binding.route) for ref in binding.rule.get("backendRefs", ())
         )
-    infers = any(_ranks(binding, path) for path in INFERENCE_PATHS) and bool(binding.rule.get("backendRefs"))
+    infers = any(_ranks(binding, path) for path in _inference_paths(installation)) and bool(
+        binding.rule.get("backendRefs")
+    )
     return any(ours) and infers and _pods_behind(binding, installation) != set()
 
 
@@ -64,6 +66,7 @@ def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iter
     for pool in snapshot.visible("InferencePool"):
         if installation.is_named_by(dig(pool, "spec.endpointPickerRef", {}), pool):
             yield Finding("ok", title(pool), "It names the sidecar as its endpoint picker.")
+            yield from _check_picker(pool, installation)
             return
     for kind in ("InferencePool", EXTENSION, "HTTPRoute"):
         snapshot.within(kind, installation.namespace)
@@ -83,9 +86,24 @@ def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iter
             "Add one (the chart's envoyExtensionPolicy.enabled), or set an InferencePool's endpointPickerRef."
         )
         if EXTENSION in snapshot.missing_crds:
-            fix = "Install Envoy Gateway 1.8 or later, whose CRDs are missing. Then: " + fix
+            fix = "Install Envoy Gateway 1.9 or later, whose CRDs are missing. Then: " + fix
         text = f"No {EXTENSION} or InferencePool names its Service, so the sidecar is never called."
         yield problem(title(installation.deployment), text, fix)
+
+
+def _check_picker(pool: Json, installation: Installation) -> Iterator[Finding]:
+    config = installation.config
+    if config.meter_only and config.pools:
+        text = "Its picker has meterOnly, and so never names a pod."
+        yield problem(title(pool), text, "Remove meterOnly from the sidecar's settings.")
+    if dig(pool, "spec.endpointPickerRef.failureMode") != "FailOpen":
+        return
+    if config.enforcing:
+        text = "There are keys, limits or prices, but requests may pass unchecked while the sidecar is down."
+        yield warning(title(pool), text, "Set endpointPickerRef.failureMode: FailClose.")
+    elif dig(installation.deployment, "spec.replicas") == 1:
+        text = "Envoy AI Gateway ignores FailOpen, and fails requests while the sidecar is down."
+        yield warning(title(pool), text, "If that is your gateway, run two replicas.")
 
 
 def check_attachment(binding: RouteBinding, installation: Installation) -> Iterator[Finding]:
@@ -142,7 +160,11 @@ def check_precedence(
                 title(binding.route), text, "Add a rule without that header, under the same policy."
             )
         for other in (each for each in others if _share_a_port(binding, each)):
-            if paths := [path for path in INFERENCE_PATHS if _outranks(other, beside, path, installation)]:
+            if paths := [
+                path
+                for path in _inference_paths(installation)
+                if _outranks(other, beside, path, installation)
+            ]:
                 other.require(EXTENSION)
                 text = f"It outranks our routes for {', '.join(paths)}, so those requests go uncounted."
                 fix = "Narrow or delete it, or give it our policies too (the chart's existingRoutes)."
@@ -166,6 +188,10 @@ def pool_header_values(rule: Json) -> set[str]:
     """The values of the pool header that the rule matches."""
     headers = (header for match in rule.get("matches", ()) for header in match.get("headers", ()))
     return {header["value"] for header in headers if header["name"].lower() == POOL}
+
+
+def _inference_paths(installation: Installation) -> list[str]:
+    return [installation.config.path_prefix + path for path in INFERENCE_PATHS]
 
 
 def _share_a_port(one: RouteBinding, other: RouteBinding) -> bool:

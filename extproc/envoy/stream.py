@@ -12,6 +12,7 @@ from extproc.envoy.body_budget import BodyBudget
 from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, read_body_modes
 from extproc.envoy.call import Call, Replies
 from extproc.envoy.channel import SLICE_BYTES, Channel, RequestOver
+from extproc.envoy.path_prefix import split_prefix, with_prefix
 from extproc.envoy.request_body import RequestBody, let_others_run
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import DEADLINE_EXCEEDED
@@ -61,11 +62,13 @@ class Stream:
         self, call: Call, first: ProcessingRequest, pipeline: RequestPipeline, budget: BodyBudget
     ) -> None:
         self._pipeline = pipeline
-        self._body_modes = read_body_modes(first, pipeline.config.current.requests.assume_full_duplex)
+        config = pipeline.config.current
+        self._body_modes = read_body_modes(first, config.requests.assume_full_duplex)
         self._channel = Channel(call, first, pipeline.clock)
         self._headers = headers = messages.read_headers(first.request_headers)
         mode = self._choose_mode(first)
-        self._exchange = pipeline.open(headers.get(":method", ""), headers.get(":path", ""), headers, mode)
+        self._path_prefix, target = split_prefix(headers.get(":path", ""), config.path_prefix)
+        self._exchange = pipeline.open(headers.get(":method", ""), target, headers, mode)
         self._body = RequestBody(budget, content_length(headers), may_refuse=mode is Mode.STEER)
         response_mode = _RESPONSE_MODES.get(self._body_modes.response, response_modes.PartialResponse)
         self._response = response_mode(self._exchange)
@@ -110,7 +113,7 @@ class Stream:
             return [messages.immediate(200, self._exchange.response_headers(), decision.body, "answered")]
         if self._body.is_large:
             await let_others_run()
-        replies = self._request.forward(decision)
+        replies = self._request.forward(with_prefix(decision, self._path_prefix))
         if self._body.reserved_bytes and not self._request.holds_body:
             await self._channel.send(replies)  # a large body counts against the budget until it has left
             self._body.release()

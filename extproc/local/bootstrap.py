@@ -105,6 +105,8 @@ def route_table(config: Config) -> Json:
     if not config.meter_only:
         routes.append(_for_large_bodies(catch_all))
     routes.append(catch_all)
+    if config.path_prefix:
+        routes = [_under_prefix(route, config.path_prefix) for route in routes]
     host: Json = {"name": "gateway", "domains": ["*"], "routes": routes}
     host["request_body_buffer_limit"] = required.request_buffer_bytes
     if required.cors_origins:
@@ -159,6 +161,13 @@ def _for_large_bodies(route: Json) -> Json:
     small = {"name": "content-length", "range_match": {"start": 0, "end": LARGE_BODY_BYTES}}
     not_small = small | {"invert_match": True, "treat_missing_header_as_empty": True}
     return route | {"match": route["match"] | {"headers": [not_small]}, **_without_filters(BUFFER)}
+
+
+def _under_prefix(route: Json, prefix: str) -> Json:
+    kinds = ("prefix", "path", "path_separated_prefix")
+    match = {key: prefix + value if key in kinds else value for key, value in route["match"].items()}
+    rewrite = {"pattern": {"regex": f"^{re.escape(prefix)}"}, "substitution": ""}
+    return route | {"match": match, "route": route["route"] | {"regex_rewrite": rewrite}}
 
 
 def _without_filters(*filters: str) -> Json:

@@ -599,3 +599,20 @@ def test_fail_open_can_be_overridden_but_never_for_a_provider(values, fail_open)
     chart = Chart(**values, providers=[OPENAI], envoyExtensionPolicy={"failOpen": fail_open})
     policies = chart.all("EnvoyExtensionPolicy")
     assert [each["spec"]["extProc"][0]["failOpen"] for each in policies] == [fail_open, False]
+
+
+def test_under_a_path_prefix_every_rule_takes_it_off_again():
+    def paths(chart):
+        """What each match takes, and what its backend then gets."""
+        for rule in (rule for route in chart.all("HTTPRoute") for rule in route["spec"]["rules"]):
+            rewrite = [
+                each["urlRewrite"].get("path") for each in rule.get("filters", ()) if "urlRewrite" in each
+            ]
+            to = next(filter(None, rewrite), {})
+            for taken in (match["path"]["value"] for match in rule["matches"]):
+                yield taken, to.get("replacePrefixMatch") or to.get("replaceFullPath") or taken
+
+    values = {"pools": [LLAMA, QWEN], "providers": [OPENAI], **VOLUME}
+    prefixed = Chart(pathPrefix="/llm", **values)
+    assert prefixed.config.path_prefix == "/llm"
+    assert list(paths(prefixed)) == [(f"/llm{path}".rstrip("/"), path) for path, _ in paths(Chart(**values))]

@@ -205,7 +205,7 @@ def test_every_mode_of_the_chart_is_clean(cluster):
     authentication = {"basicAuth": {"users": {"name": "users"}, "forwardUsernameHeader": "x-team"}}
     for values in (
         {"mode": "shadow", "prices": PRICES},
-        {"mode": "meter", "prices": PRICES},
+        {"mode": "meter", "prices": PRICES, "pathPrefix": "/llm", "persistence": {"enabled": True}},
         {
             "gateway": {"name": "eg", "namespace": "far", "sectionName": "http"},
             "pools": several,
@@ -217,7 +217,9 @@ def test_every_mode_of_the_chart_is_clean(cluster):
         {"mode": "picker", "pools": [{"name": "llama", "inferencePool": "llama"}]},
     ):
         site.install(**values)
-        assert {each.verdict for each in site.findings()} == {"ok", "not checked"}, site.problems()
+        assert {each.verdict for each in site.findings()} - {"warning"} == {"ok", "not checked"}, (
+            site.problems()
+        )
     site.delete("InferencePool", "llama")
     site.expect("There is no InferencePool modes/llama", "the sidecar is never called")
     cluster.helm("uninstall", "llm", "-n", "modes")
@@ -331,6 +333,34 @@ def test_a_fix_gives_the_value_that_the_chart_sets(site, kind, pointer):
     site.put(kind, pointer, None)
     (fix,) = (each.fix for each in site.findings() if each.verdict == "problem")
     assert yaml.safe_load(fix.partition(": ")[2].removesuffix(".")) == of_chart
+
+
+def warnings(site):
+    return " ".join(each.text for each in site.findings() if each.verdict == "warning")
+
+
+def test_risks_that_may_be_chosen_are_warnings(site):
+    reconcile(site)
+    assert warnings(site).startswith("It has one replica")
+    site.put("Deployment", "/spec/replicas", 2)
+    assert warnings(site) == ""
+    site.put(EXTENSION, "/spec/extProc/0/backendSettings/healthCheck", None)
+    site.put(CLIENT, "/spec/headers/withUnderscoresAction", None)
+    assert "a dead replica gets its share" in warnings(site)
+    assert "has an underscore" in warnings(site)
+    site.expect()
+
+
+def test_routing_through_a_services_address_is_found(site):
+    site.put(BACKEND, "/spec/routingType", "Service")
+    site.expect("Envoy knows no pods")
+
+
+def test_a_replica_that_the_api_server_cannot_reach_is_admitted(site):
+    site.add_pod("replica", site.get("Deployment")["spec"]["selector"]["matchLabels"])
+    [finding] = (each for each in site.findings() if each.subject == "Pod llm/replica")
+    assert finding.verdict == "not checked"
+    assert "--admin-url" in finding.text
 
 
 def test_a_status_that_is_not_retried_is_remarked_on(site):
@@ -565,7 +595,7 @@ def test_missing_crds_are_named(site):
     """Last, since the cluster does not get them back."""
     for name in ("envoyextensionpolicies.gateway.envoyproxy.io", "httproutes.gateway.networking.k8s.io"):
         site.cluster.kubectl("delete", "crd", name)
-    site.expect("Install Envoy Gateway 1.8 or later, whose CRDs are missing")
+    site.expect("Install Envoy Gateway 1.9 or later, whose CRDs are missing")
 
 
 def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_found(site):

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import valkey
 from typer.testing import CliRunner
 
 from extproc.cli import app
@@ -10,6 +11,8 @@ from extproc.local.children import free_address
 from extproc.tenants.records import key_digest
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Envoy, Sidecar, pool, processor_of
+from testkit.services import Valkey
+from testkit.waiting import wait_for
 
 KEY, TOKEN = "test-key", "test-token"
 
@@ -120,3 +123,35 @@ def test_a_request_that_fails_is_explained(envoy, pods):
         (doctor(pods[0].address, "--model", "m"), "got 302: <html> [2J"),
     ):
         assert (status, phrase in output) == (1, True), output
+
+
+def test_replicas_whose_valkey_user_has_no_channels_say_so_until_it_is_mended(run, pods):
+    server = run(Valkey("--user", "default", "on", ">test-password", "~*", "resetchannels", "+@all"))
+    replicas = [run(Sidecar({"pools": [pool(*pods)]}, "--valkey", server.url, wait=False)) for _ in range(2)]
+    for replica in replicas:
+        replica.wait_until_ready()
+    first = replicas[0]
+
+    def ask():
+        return CliRunner().invoke(app, ["doctor", "--admin-url", first.admin_address], catch_exceptions=False)
+
+    wait_for(lambda: first.metric("extproc_replicas") == 2)
+    alone = ask()
+    assert (alone.exit_code, "It hears 0 of the 1 other replicas" in alone.output) == (1, True)
+    [line] = first.logs("Valkey refuses our channel; hearing no peers")
+    assert "permissions" in line["error"]
+
+    with valkey.Valkey.from_url(server.url) as admin:
+        admin.execute_command("ACL", "SETUSER", "default", "&extproc:*")
+    wait_for(lambda: first.metric("extproc_peers_in_step") == 1)
+    assert ask().exit_code == 0
+
+
+def test_requests_that_reach_a_pod_past_the_sidecar_are_noticed(envoy, sidecar, pods):
+    busy = b'vllm:num_requests_running{model_name="m"} 3\nvllm:num_requests_waiting{model_name="m"} 0\n'
+    pods[0].pages["/metrics"] = Script([busy], headers={"content-type": "text/plain"})
+    try:
+        wait_for(lambda: sidecar.metric("extproc_endpoint_busy_unseen") == 1)
+        assert "running requests that it has not seen" in doctor(envoy.url, sidecar=sidecar)[1]
+    finally:
+        pods[0].pages.clear()

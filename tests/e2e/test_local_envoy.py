@@ -1,8 +1,10 @@
 """What `up` tells its real Envoy, seen by simulated model servers and a simulated provider."""
 
 import json
+import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
@@ -19,7 +21,8 @@ from extproc.local.children import free_address
 from extproc.tenants.records import key_digest
 from testkit.https import HttpsFront
 from testkit.pods import Pod, json_reply
-from testkit.product import Envoy, Sidecar, Up, chat, pool
+from testkit.product import EXTPROC, Envoy, Sidecar, Up, chat, pool
+from testkit.programs import program
 from testkit.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -201,3 +204,40 @@ def test_up_exits_if_its_port_is_taken_after_it_was_found_free(run):
         gateway = run(Up({"pools": [pool(run(Pod()))]}, "--listen", address, command=command, wait=False))
         assert gateway.process.wait(60) == 1
     assert f"Envoy cannot listen on {address}" in gateway.output()
+
+
+def test_under_a_path_prefix_pods_providers_and_the_api_get_their_own_paths(run):
+    own, hosted = run(Pod()), run(Pod(["far"]))
+    config = {
+        "pathPrefix": "/team.a/llm",
+        "pools": [pool(own)],
+        "providers": [run(HttpsFront(hosted.address)).provider()],
+        "models": [{"name": "remote", "targets": [{"provider": "hosted", "model": "far"}]}],
+        "tenantHeader": "x-team",
+        "tenantDefaults": {"providers": ["hosted"]},
+    }
+    gateway = run(Up(config))
+    gateway.http.headers["x-team"] = "a"
+    for path, model in ((CHAT, "m"), ("/chat/completions", "m"), (CHAT, "remote")):
+        reply = gateway.http.post(f"/team.a/llm{path}", json=chat(model=model))
+        assert (reply.status_code, gateway.settled(reply)["operation"]) == (200, "chat")
+    assert [each.path for each in own.received + hosted.received] == [CHAT] * 3
+    assert gateway.http.get("/team.a/llm/v1/me").json()["tenant"]
+    assert gateway.http.post(CHAT, json=chat()).status_code == 404
+
+
+def test_as_a_containers_first_process_it_obeys_a_sigterm_during_start_up(tmp_path):
+    as_first_process = (program("unshare"), "--map-root-user", "--pid", "--fork", "--kill-child")
+    if subprocess.run([*as_first_process, "true"]).returncode:
+        pytest.skip("this machine allows no PID namespace")
+    os.mkfifo(config := tmp_path / "config.yaml")
+    # The open returns once the sidecar reads its config, and keeps it waiting there.
+    with (
+        subprocess.Popen([*as_first_process, *EXTPROC, "serve", "--config", config]) as outer,
+        config.open("w"),
+    ):
+        try:
+            psutil.Process(outer.pid).children()[0].terminate()
+            assert outer.wait(10) == 128 + signal.SIGTERM
+        finally:
+            outer.kill()

@@ -57,6 +57,11 @@ def volume(free):
     return {"extproc_database_free_bytes": f"{free}x60", "extproc_database_reserve_bytes": "100x60"}
 
 
+def replica(instance="a", seen=1, heard=0, up=1):
+    values = {"replicas": seen, "peers_in_step": heard, "valkey_up": up}
+    return {f'extproc_{name}{{instance="{instance}"}}': f"{value}x60" for name, value in values.items()}
+
+
 def refused(code):
     return {f'gen_ai_server_request_duration_seconds_count{{error_type="{code}"}}': RISING}
 
@@ -72,6 +77,10 @@ HOURS = {
     "ExtprocPicksIgnored": (
         {"extproc_picks_ignored_total": RISING},
         {"extproc_picks_ignored_total": "0x49 30x10"},
+    ),
+    "ExtprocTrafficUnseen": (
+        {"extproc_endpoint_busy_unseen": "0x30 1x29"},
+        {"extproc_endpoint_busy_unseen": "0" + " 1 0 0" * 20},
     ),
     "ExtprocBudgetNearlySpent": (
         budget("month", used=80) | budget("month", used=10, instance="behind"),
@@ -124,6 +133,11 @@ HOURS = {
         {'extproc_fallbacks_total{reason="waking"}': "0+5x60"},
     ),
     "ExtprocValkeyDown": ({"extproc_valkey_up": "1x50 0x9"}, {"extproc_valkey_up": "1x58 0 0"}),
+    "ExtprocPeersUnheard": (replica(seen=2, heard=0), replica(seen=2, heard=1) | replica("b", 2, 0, up=0)),
+    "ExtprocReplicasApart": (
+        replica(seen=1, heard=0) | replica("b", seen=1, heard=0),
+        replica(seen=2, heard=1) | replica("b", seen=2, heard=1) | replica("c", seen=1, heard=0, up=0),
+    ),
     "ExtprocDatabaseDown": ({"extproc_database_up": "1x50 0x9"}, {"extproc_database_up": "1x58 0 0"}),
     "ExtprocLedgerLosingUsage": (
         {"extproc_ledger_dropped_requests_total": "0x58 1 1"},
@@ -194,6 +208,21 @@ def test_the_chart_ships_both_files_and_keeps_the_statistics_that_they_read():
     assert all(re.fullmatch(endpoint["metricRelabelings"][0]["regex"], name) for name in read)
 
 
+def service_monitor():
+    """What the Prometheus Operator makes of the chart's ServiceMonitor: its own relabelling, then ours."""
+    values = {"gateway": {"name": "eg"}, "pools": [{"name": "a", "selector": "app=a"}]}
+    objects = render(values | {"monitoring": {"serviceMonitor": True}, "fullnameOverride": "sidecar"})
+    [endpoint] = next(each for each in objects if each["kind"] == "ServiceMonitor")["spec"]["endpoints"]
+    its_own = [
+        {"targetLabel": "endpoint", "replacement": "admin"},
+        {"targetLabel": "job", "replacement": "x"},
+    ]
+    return [
+        {key.replace("Label", "_label"): value for key, value in rule.items()}
+        for rule in its_own + endpoint["relabelings"]
+    ]
+
+
 @pytest.fixture(scope="module")
 def scraped(run_for_module, tmp_path_factory):
     """Real Envoy, sidecar, Valkey and SQLite over simulated servers, after traffic of every kind."""
@@ -225,7 +254,7 @@ def scraped(run_for_module, tmp_path_factory):
 
     envoys = {"healthy": envoy(sidecar, True), "open": envoy(gone, True), "closed": envoy(gone, False)}
     jobs = {name: [run(EnvoyStatistics(each)).address] for name, each in envoys.items()}
-    prometheus = run(Prometheus(jobs | {"sidecar": [sidecar.admin_address]}))
+    prometheus = run(Prometheus(jobs | {"sidecar": [sidecar.admin_address]}, {"sidecar": service_monitor()}))
 
     def send(body, through="healthy"):
         return envoys[through].http.post("/v1/chat/completions", json=body).status_code
@@ -264,6 +293,11 @@ def test_every_dashboard_query_has_data(scraped):
     for variable in DASHBOARD["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert any(label in labels for labels, _ in scraped.query(as_grafana_sends(selector)))
+
+
+def test_under_a_service_monitor_the_endpoint_label_still_names_the_pod(scraped):
+    [(labels, _)] = scraped.query("extproc_endpoint_requests")
+    assert (labels["endpoint"].split(":")[0], labels["job"]) == ("127.0.0.1", "sidecar")
 
 
 def test_every_alert_reads_series_that_exist(scraped):

@@ -8,7 +8,7 @@ import pytest
 from extproc.domain.address import split_address
 from extproc.envoy.tls import self_signed
 from testkit.pods import Pod, json_reply
-from testkit.product import Envoy, Sidecar, chat, pool, processor_of
+from testkit.product import Envoy, Sidecar, chat, in_full_duplex, pool
 from testkit.waiting import wait_for
 
 pytestmark = [
@@ -31,18 +31,6 @@ function envoy_on_request(request)
   metadata:set("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset", subset)
 end
 """
-
-
-def in_full_duplex(manager):
-    processor = processor_of(manager)
-    for direction in ("request", "response"):
-        processor["processing_mode"] |= {
-            f"{direction}_body_mode": "FULL_DUPLEX_STREAMED",
-            f"{direction}_trailer_mode": "SEND",
-        }
-    processor["failure_mode_allow"] = False
-    del processor["response_attributes"]
-    return processor
 
 
 def by_metadata(manager, clusters):

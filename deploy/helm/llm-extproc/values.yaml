@@ -28,6 +28,7 @@ pools: []
 providers: []
 #  - {name: openai, url: "https://api.openai.com/v1", apis: [chat], apiKey: {secretName: openai, key: key}}
 models: []
+# pathPrefix: /llm  serves the API at /llm/v1, and leaves the Gateway's other paths alone
 # `auth: keys` keeps the gateway closed even with no tenant here, for keys that the admin API makes.
 tenants: []
 requests:

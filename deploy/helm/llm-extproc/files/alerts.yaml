@@ -40,6 +40,14 @@ groups:
           summary: Envoy keeps sending requests to other pods than the sidecar picks.
           runbook_url: docs/runbook.md#extprocpicksignored
 
+      - alert: ExtprocTrafficUnseen
+        expr: min by (namespace, job, pool, endpoint) (avg_over_time(extproc_endpoint_busy_unseen[15m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} in the pool {{ $labels.pool }} serves requests that pass no sidecar, unbilled."
+          runbook_url: docs/runbook.md#extproctrafficunseen
+
   - name: llm-extproc-limits
     rules:
       # The replica that served a tenant last has heard the most. Windows of a minute or an hour are rates.
@@ -223,6 +231,25 @@ groups:
         annotations:
           summary: A replica cannot reach Valkey, so it routes and limits from what it alone knows.
           runbook_url: docs/runbook.md#extprocvalkeydown
+
+      - alert: ExtprocPeersUnheard
+        expr: extproc_peers_in_step < extproc_replicas - 1 and extproc_valkey_up == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The replica {{ $labels.instance }} reaches Valkey, but does not hear all of the others.
+          runbook_url: docs/runbook.md#extprocpeersunheard
+
+      # Where pods are scraped by their annotations, all share one job, and only the last label tells releases apart.
+      - alert: ExtprocReplicasApart
+        expr: |
+          count by (namespace, job, app_kubernetes_io_instance) (extproc_valkey_up == 1)
+          > min by (namespace, job, app_kubernetes_io_instance) (extproc_replicas and extproc_valkey_up == 1)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The replicas are on different Valkeys, so each group grants every limit in full.
+          runbook_url: docs/runbook.md#extprocreplicasapart
 
       - alert: ExtprocDatabaseDown
         expr: min by (namespace, job) (extproc_database_up) == 0

@@ -55,7 +55,10 @@ circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRe
   backendSettings:
     circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
     timeout: {tcp: {connectTimeout: 1s}}
-    {{- include "extproc.replicaHealthCheck" (dict "type" "GRPC" "grpc" (dict "service" "readiness")) | nindent 4 }}
+    {{- $check := dict "type" "GRPC" "grpc" (dict "service" "readiness") }}
+    {{- /* Envoy Gateway's gRPC check has slashes in its authority, which nghttp2 refuses. */}}
+    {{- if eq (($.Values.grpc).transport | default "") "nghttp2" }}{{ $check = dict "type" "TCP" "tcp" dict }}{{ end }}
+    {{- include "extproc.replicaHealthCheck" $check | nindent 4 }}
 {{- end -}}
 
 {{/* Finds a dead replica long before Kubernetes does. If none passes, Envoy tries them all. Takes the kind of check. */}}

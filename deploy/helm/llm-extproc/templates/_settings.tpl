@@ -52,7 +52,7 @@
 {{/* The sidecar's file. Secrets go to it as variables instead. */}}
 {{- define "extproc.config" -}}
 {{- $config := pick (toJson .Values | fromJson)
-      "models" "auth" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "meterOnly"
+      "models" "auth" "tenants" "tenantHeader" "tenantDefaults" "prices" "currency" "passthroughPaths" "pathPrefix" "meterOnly"
       "debugHeaders" "recordBodies" "requests" "routing" "admission" "metrics" "log" "recorder" "ledger" "batches"
       "cors" "tracing" "grpc" "tls" "kubernetes" "drain" -}}
 {{- range $list := list "pools" "providers" -}}

@@ -12,10 +12,13 @@ spec:
     {{- range .rules }}
     {{- $backend := include "extproc.backend" (list $ .pool) | fromJson }}
     - matches:
-        - path: {type: PathPrefix, value: /}
+        - path: {type: PathPrefix, value: {{ $.Values.pathPrefix | default "/" }}}
           {{- if .matched }}
           headers: [{type: Exact, name: x-extproc-pool, value: {{ quote .pool.name }}}]
           {{- end }}
+      {{- if $.Values.pathPrefix }}
+      filters: [{type: URLRewrite, urlRewrite: {path: {type: ReplacePrefixMatch, replacePrefixMatch: /}}}]
+      {{- end }}
       backendRefs:
         {{- range $backend.ports }}
         - {name: {{ quote $backend.name }}, namespace: {{ quote $backend.namespace }}, port: {{ int . }}}
@@ -36,15 +39,24 @@ spec:
   hostnames: {{ toJson . }}
   {{- end }}
   rules:
-    - matches:
-        {{- range .prefixes }}
-        - path: {type: PathPrefix, value: {{ . }}}
-        {{- end }}
-        # The sidecar answers 426, which makes Codex turn to HTTP.
-        - path: {type: Exact, value: /v1/responses}
-          method: GET
-          headers: [{type: Exact, name: upgrade, value: websocket}]
+    {{- $prefix := $.Values.pathPrefix | default "" }}
+    {{- $matches := list }}
+    {{- range .prefixes }}{{ $matches = append $matches (dict "path" (dict "type" "PathPrefix" "value" (print $prefix .))) }}{{ end }}
+    {{- /* The sidecar answers 426, which makes Codex turn to HTTP. */}}
+    {{- $upgrade := dict "type" "Exact" "name" "upgrade" "value" "websocket" }}
+    {{- $matches = append $matches (dict "path" (dict "type" "Exact" "value" (print $prefix "/v1/responses")) "method" "GET" "headers" (list $upgrade)) }}
+    {{- /* A rule that rewrites its path may have only one match. */}}
+    {{- range chunk (ternary 1 (len $matches) (ne $prefix "")) $matches }}
+    - matches: {{ toJson . }}
+      {{- if $prefix }}
+      {{- $path := (first .).path }}
+      {{- $kind := ternary "FullPath" "PrefixMatch" (eq $path.type "Exact") }}
+      filters:
+        - type: URLRewrite
+          urlRewrite: {path: {type: Replace{{ $kind }}, replace{{ $kind }}: {{ trimPrefix $prefix $path.value }}}}
+      {{- end }}
       backendRefs:
         - {name: {{ include "extproc.name" $ | quote }}, port: 8081}
       timeouts: {request: 0s}
+    {{- end }}
 {{- end }}

@@ -16,13 +16,17 @@ spec:
   {{- end }}
   rules:
     - matches:
-        - path: {type: PathPrefix, value: /}
+        - path: {type: PathPrefix, value: {{ $.Values.pathPrefix | default "/" }}}
           headers: [{type: Exact, name: x-extproc-pool, value: provider/{{ .backend.provider }}}]
       filters:
         - type: RequestHeaderModifier
           requestHeaderModifier: {remove: {{ include "extproc.keptFromProviders" $ }}}
         - type: URLRewrite
-          urlRewrite: {hostname: {{ quote .backend.host }}}
+          urlRewrite:
+            hostname: {{ quote .backend.host }}
+            {{- if $.Values.pathPrefix }}
+            path: {type: ReplacePrefixMatch, replacePrefixMatch: /}
+            {{- end }}
         - type: ExtensionRef
           extensionRef: {group: gateway.envoyproxy.io, kind: HTTPRouteFilter, name: {{ quote $shared }}}
       backendRefs:
