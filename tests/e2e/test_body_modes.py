@@ -35,6 +35,7 @@ def in_modes(request, response, **settings):
         processor |= {"failure_mode_allow": False, **settings}
         # Without these, only the sidecar stands between a client's own headers and the pod.
         del manager["early_header_mutation_extensions"], manager["http_filters"][1]
+        del manager["route_config"]["virtual_hosts"][0]["request_body_buffer_limit"]
 
     return adjust
 
