@@ -1,11 +1,13 @@
-FROM python:3.11-slim AS build
+ARG BASE=docker.io/library/python:3.11-slim
+
+FROM $BASE AS build
 WORKDIR /src
 COPY pyproject.toml requirements.lock README.md ./
 COPY extproc extproc
 RUN python -m venv /opt/extproc
 RUN /opt/extproc/bin/pip install --no-cache-dir --constraint requirements.lock '.[nghttp2,tracing]'
 
-FROM python:3.11-slim
+FROM $BASE
 COPY --from=build /opt/extproc /opt/extproc
 ENV PATH=/opt/extproc/bin:$PATH
 USER 65532:65532

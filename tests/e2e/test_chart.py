@@ -2,9 +2,11 @@
 
 import base64
 import json
+import os
 import re
 import runpy
 import shutil
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -22,8 +24,8 @@ from extproc.envoy.requirements import (
     UpstreamRequirements,
 )
 from extproc.exchange.headers import POOL
-from testkit.kubernetes import CHART, CommandFailed, documents, render
-from testkit.programs import ROOT
+from testkit.kubernetes import CHART, CommandFailed, documents, render, run_program
+from testkit.programs import ROOT, program
 from testkit.releases import RELEASE_1, tree_at
 
 LLAMA = {"name": "llama", "selector": "app=llama"}
@@ -616,3 +618,13 @@ def test_under_a_path_prefix_every_rule_takes_it_off_again():
     prefixed = Chart(pathPrefix="/llm", **values)
     assert prefixed.config.path_prefix == "/llm"
     assert list(paths(prefixed)) == [(f"/llm{path}".rstrip("/"), path) for path, _ in paths(Chart(**values))]
+
+
+def test_a_released_chart_runs_the_image_of_its_release(tmp_path):
+    path = f"{Path(program('helm')).parent}{os.pathsep}{os.environ['PATH']}"
+    run_program(
+        "sh", ROOT / "scripts/package-chart", "example.com/fork/llm", "1.2.3", tmp_path, env={"PATH": path}
+    )
+    objects = render({"gateway": {"name": "eg"}, "pools": [LLAMA]}, chart=tmp_path / "llm-extproc-1.2.3.tgz")
+    [pod] = (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment")
+    assert pod["containers"][0]["image"] == "example.com/fork/llm:1.2.3"
