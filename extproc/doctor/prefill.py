@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from extproc.doctor.findings import Finding, problem
 from extproc.doctor.objects import Installation, Json, is_ready, labels_of, title
-from extproc.doctor.pools import is_ready, words_of
+from extproc.doctor.pools import words_of
 from extproc.fleet.pods import role_of
 
 # Without its flag, an engine has no way to send or take a cache.

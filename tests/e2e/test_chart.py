@@ -250,7 +250,10 @@ def test_without_batches_me_is_routed_only_where_its_callers_are_authenticated(v
         each for each in Chart(**values).all("HTTPRoute") if each["metadata"]["name"].endswith("batches")
     ]
     assert [
-        match["path"]["value"] for each in routes for match in each["spec"]["rules"][0]["matches"]
+        match["path"]["value"]
+        for each in routes
+        for match in each["spec"]["rules"][0]["matches"]
+        if "method" not in match
     ] == routed
 
 
