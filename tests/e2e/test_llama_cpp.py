@@ -176,3 +176,17 @@ def test_embeddings_count_their_input(run):
         == reply.usage.prompt_tokens
         > 0
     )
+
+
+def test_the_tokenizer_takes_an_alias_with_or_without_v1(gateway):
+    tokens = gateway.http.post("/v1/tokenize", json={"model": "alias", "content": QUESTION}).json()["tokens"]
+    reply = gateway.http.post("/detokenize", json={"model": "alias", "tokens": tokens})
+    assert (reply.json()["content"], gateway.settled(reply)["model"]) == (QUESTION, MODEL)
+
+
+def test_a_path_without_v1_gets_it_unless_it_is_a_native_route(gateway):
+    asked = {"model": MODEL, "max_tokens": 1}
+    assert gateway.http.post("/messages", json=asked | {"messages": MESSAGES}).json()["type"] == "message"
+    assert (
+        gateway.http.post("/completions", json=asked | {"prompt": QUESTION}).json()["tokens_predicted"] == 1
+    )
