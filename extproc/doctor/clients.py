@@ -6,8 +6,8 @@ from extproc.config.schema import Config
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, problem, warning
 from extproc.doctor.objects import Installation, dig, namespace_of, title
+from extproc.envoy.requirements import COPIED_REQUEST_ID
 from extproc.exchange.checks import is_open
-from extproc.exchange.headers import CLIENT_REQUEST_ID
 
 # One of vLLM's and one of SGLang's.
 _ADMIN_PATHS = ("/reset_prefix_cache", "/update_weights_from_disk")
@@ -19,7 +19,8 @@ def check_admin_routes(installation: Installation) -> Iterator[Finding]:
     config = installation.config
     paths = " and ".join(path for path in _ADMIN_PATHS if is_open(config, path))
     if not config.enforcing:
-        yield Finding("ok", subject, f"It is not enforcing, so any client can call a pod's {paths}.")
+        text = f"It is not enforcing, so any client can call a pod's {paths}."
+        yield warning(subject, text, "Set auth: keys, unless you trust all who can reach it.")
     elif paths:
         yield problem(subject, f"Every tenant can call a pod's {paths}.", "Narrow passthroughPaths.")
 
@@ -43,11 +44,13 @@ def check_listener(binding: RouteBinding) -> Iterator[Finding]:
     subject = binding.subject("ClientTrafficPolicy")
     settings = binding.settings("ClientTrafficPolicy")
     if dig(settings, "http1.http10") is None:
-        yield Finding("ok", subject, "It refuses HTTP/1.0, which nginx sends, for want of http1.http10.")
+        yield warning(subject, "It refuses HTTP/1.0, which nginx sends by default.", "Set http1.http10: {}.")
     if dig(settings, "headers.withUnderscoresAction", "RejectRequest") == "RejectRequest":
         text = "A request gets 400 if a header's name has an underscore."
         yield warning(subject, text, "Set headers.withUnderscoresAction: DropHeader.")
     added = dig(settings, "headers.earlyRequestHeaders.addIfAbsent", ())
-    if CLIENT_REQUEST_ID not in (header["name"].lower() for header in added):
-        text = f"A client's x-request-id may be lost, since nothing copies it to {CLIENT_REQUEST_ID}."
-        yield Finding("ok", subject, text)
+    name, value = COPIED_REQUEST_ID
+    if name not in (header["name"].lower() for header in added):
+        text = f"A client's x-request-id may be lost, since nothing copies it to {name}."
+        fix = f'Add {{name: {name}, value: "{value}"}} to headers.earlyRequestHeaders.addIfAbsent.'
+        yield warning(subject, text, fix)

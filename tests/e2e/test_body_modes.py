@@ -90,8 +90,8 @@ def test_a_mode_steers_edits_and_counts_as_far_as_it_can(
         assert {document["model"] for document in documents} == {model if sees_response else SERVED}
 
     assert envoy.http.get("/v1/models/a").json()["served_model"] == SERVED
-    assert envoy.http.get("/health").status_code == 404
-    assert pods[0].received.pop().path == "/health"
+    assert envoy.http.get("/version").status_code == 404
+    assert pods[0].received.pop().path == "/version"
 
     sidecar.wait_until_idle()
     assert sidecar.metric("extproc_buffered_request_bytes") == 0

@@ -71,7 +71,7 @@ def test_requests_with_one_client_id_get_ids_of_their_own(fleet):
 @pytest.mark.parametrize(
     ("method", "path", "body", "content_type"),
     [
-        ("GET", "/health", b"", None),
+        ("GET", "/version", b"", None),
         ("POST", "/tokenize", b'{"model": "m", "prompt": "a", "stream": true}', "application/json"),
         ("POST", "/other", b"{not json", "application/json"),
         (
