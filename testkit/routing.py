@@ -83,7 +83,7 @@ class Rig:
 
     def report(self, name, **load):
         endpoint = self.fleet.at(name)
-        endpoint.load = EngineLoad(read_at=self.clock.now, **{"waiting": 0} | load)
+        endpoint.set_load(EngineLoad(read_at=self.clock.now, **{"waiting": 0} | load))
         self.router.observe(endpoint)
 
     def status(self, name):

@@ -34,7 +34,7 @@ from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.exchange.splitter import Splitter
 from extproc.fleet.catalog import Catalog
-from extproc.fleet.endpoint import Member
+from extproc.fleet.endpoint import EngineLoad, Member, RankLoad
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
@@ -216,6 +216,12 @@ class Rig:
 
     def set_cards(self, address, *cards):
         self._fleet.at(address).models = {card["id"]: card for card in cards}
+        self._fleet.changed()
+
+    def set_ranks(self, address, count):
+        """As a probe would, finds that a pod has so many idle data-parallel ranks."""
+        load = EngineLoad(read_at=self._clock(), waiting=0, ranks=count * (RankLoad(0),))
+        self._fleet.at(address).set_load(load)
         self._fleet.changed()
 
     def read_steps(self, address, more_steps, is_step_a_token):

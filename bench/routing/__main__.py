@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.routing import compare, costs, replay
+from bench.routing import compare, costs, large_fleet, replay, topologies
 from testkit.simulation.workloads import conversation, shared_prefixes
 
-PARTS = ("table", "chart", "costs", "replay")
+PARTS = ("table", "chart", "pairs", "ranks", "costs", "large-fleet", "replay")
 
 
 def main() -> int:
@@ -33,6 +33,12 @@ def main() -> int:
     if "chart" in options.only:
         name, maker = next(iter(makers.items()))
         compare.draw_chart(name, maker, options.seeds[:2], options.chart)
+    if "pairs" in options.only:
+        met.append(topologies.print_pairs(options.seeds))
+    if "ranks" in options.only:
+        met.append(topologies.print_ranks(options.seeds))
+    if "large-fleet" in options.only:
+        met.append(large_fleet.print_figures())
     if "costs" in options.only:
         met.append(costs.print_figures())
     if "replay" in options.only:

@@ -33,6 +33,7 @@ class Candidate(Struct, frozen=True):
     cost: float
     matched_tokens: int = 0
     terms: Mapping[str, float] = {}
+    rank: int | None = None
 
 
 SplitReason = Literal["cheaper", "always", "required", "costlier", "too_slow", "no_prefiller", "unsupported"]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from extproc.exchange.exchange import Exchange
+from extproc.exchange.headers import RANK
 from extproc.exchange.placement import Placement
 from extproc.exchange.resolver import Resolver
 from extproc.exchange.route import Route
 from extproc.exchange.targets import TargetChooser
 from extproc.fleet.catalog import Catalog
+from extproc.fleet.engines import engine_named
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
@@ -17,6 +19,8 @@ from extproc.routing.provider_health import ProviderHealth
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 from extproc.routing.waking import PoolWaker
+
+_RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,5 +88,17 @@ class Dispatcher:
             tenant=exchange.principal.tenant,
             priority=exchange.principal.rules.priority,
             batch=exchange.request.batch,
+            ranked_engines=self._ranked_engines(exchange) if self.fleet.engines_with_ranks else (),
             pinned_to=route.pinned_to,
         )
+
+    def _ranked_engines(self, exchange: Exchange) -> list[str]:
+        """None, if the client names a rank itself and is allowed to."""
+        screening = exchange.screening
+        if exchange.head.names_rank and RANK not in screening.dropped_headers:
+            return []
+        kept = (each for each in exchange.parsed.engine_controls if each.path not in screening.dropped_fields)
+        if any(each.name in _RANK_FIELDS for each in kept):
+            return []
+        dialect = exchange.api.dialect.name
+        return [name for name in self.fleet.engines_with_ranks if dialect in engine_named(name).rank_dialects]

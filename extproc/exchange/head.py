@@ -26,6 +26,7 @@ class RequestHead(Struct, kw_only=True):
     content_type: str
     content_encoding: str
     is_from_anthropic_sdk: bool
+    names_rank: bool
     engine_controls: Sequence[SentControl]  # looked for only when enforcing
     header_names: tuple[str, ...]  # kept only if there are providers
     user_agent: str
@@ -64,6 +65,7 @@ def read_head(method: str, uri: str, headers: Mapping[str, str], config: Config)
         content_type=headers.get("content-type", ""),
         content_encoding=headers.get("content-encoding", ""),
         is_from_anthropic_sdk="anthropic-version" in headers,
+        names_rank=names.RANK in headers,
         engine_controls=find_in_head(uri, headers) if config.enforcing else (),
         header_names=tuple(headers) if config.providers else (),
         user_agent=headers.get("user-agent", "")[:256],

@@ -43,6 +43,8 @@ def rewrite_headers(
     if pick:
         setting[names.DESTINATION] = ",".join((pick.endpoint, *pick.fallbacks))
         setting[names.POOL] = pick.pool
+        if pick.rank is not None:
+            setting[names.RANK] = str(pick.rank)
     if replaces_credentials:
         removing += names.CREDENTIALS
         if api_key:

@@ -3,26 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from extproc.config import LiveConfig
 from extproc.config.schema import Alias, Target
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.fleet.engines import engine_owning
+from extproc.fleet.listings import ListedModel, Listings
 from extproc.fleet.registry import Fleet
 
 # How long a model whose pods have all gone answers 503 rather than 404.
 REMEMBER_SECONDS = 3600
-
-
-@dataclass
-class _Model:
-    """A served model that endpoints list, or listed until `lost_at`."""
-
-    card: ModelCard
-    pools: set[str] = field(default_factory=set)
-    listed_by: list[Endpoint] = field(default_factory=list)
-    lost_at: float | None = None
 
 
 def context_length(endpoint: Endpoint, model: str) -> float:
@@ -62,10 +52,12 @@ class Catalog:
         self._fleet = fleet
         self._clock = clock
         self._declared: dict[str, frozenset[str]] = {}  # pools, by the models that their settings name
-        self._learned: dict[str, _Model] = {}
+        self._listings = Listings()
+        # These four are filled as they are asked for, and emptied at each change.
         self._serving: dict[str, list[Endpoint]] = {}
         self._shortest_context: dict[str, float] = {}
-        self._listed_names: dict[str, str] = {}  # by the other names that an engine takes for a model
+        self._roomiest: dict[str, Endpoint] = {}
+        self._listed_names: dict[str, str] | None = None
         self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
         fleet.subscribe(self._on_fleet_change)
         config.subscribe(self._on_fleet_change)
@@ -74,6 +66,12 @@ class Catalog:
     def serving(self, model: str) -> Sequence[Endpoint]:
         """The endpoints that may take a new request for a served model."""
         if model in self._serving:
+            return self._serving[model]
+        if model in self._listings.listed:
+            endpoints = self._fleet.endpoints
+            self._serving[model] = [
+                each for each in endpoints if model in each.models and each.takes_requests
+            ]
             return self._serving[model]
         pools = self.pools_of(model)
         return [endpoint for endpoint in self._unlisted if not pools or endpoint.pool in pools]
@@ -87,15 +85,15 @@ class Catalog:
         return ()
 
     def knows(self, name: str) -> bool:
-        return name in self._serving or self.alias(name) is not None or bool(self.pools_of(name))
+        return name in self._listings.listed or self.alias(name) is not None or bool(self.pools_of(name))
 
     def listed_name(self, name: str) -> str:
         """The served model whose card has this among its `aliases`. Any other name is its own."""
-        return self._listed_names.get(name, name)
+        return self._by_other_name().get(name, name)
 
     def parent_of(self, model: str) -> str | None:
         """The base model, if this is a LoRA adapter."""
-        known = self._learned.get(model)
+        known = self._listings.find(model)
         parent = known.card.get("parent") if known else None
         return parent if isinstance(parent, str) and parent != model else None
 
@@ -106,14 +104,14 @@ class Catalog:
 
     def shortest_context(self, model: str) -> float:
         """The least `context_length` among a served model's endpoints."""
-        if model in self._serving and model not in self._shortest_context:
-            lengths = (context_length(endpoint, model) for endpoint in self._serving[model])
+        if model not in self._shortest_context and model in self._listings.listed:
+            lengths = (context_length(endpoint, model) for endpoint in self.serving(model))
             self._shortest_context[model] = min(lengths, default=math.inf)
         return self._shortest_context.get(model, math.inf)
 
     def alias(self, name: str) -> Alias | None:
-        if name in self._listed_names:
-            return Alias(name, (Target(self._listed_names[name]),))
+        if listed := self._by_other_name().get(name):
+            return Alias(name, (Target(listed),))
         return self._config.current.aliases.get(name)
 
     def expand(self, name: str) -> Sequence[Target]:
@@ -124,68 +122,64 @@ class Catalog:
     def pools_of(self, model: str) -> frozenset[str]:
         """The pools that declare a served model, or have lately had a pod that listed it."""
         declared = self._declared.get(model, frozenset())
-        known = self._learned.get(model)
+        known = self._listings.find(model)
         return declared | known.pools if known and self._is_remembered(known) else declared
 
     def cards(self) -> dict[str, ModelCard]:
         config = self._config.current
-        cards = {name: self._card(name) for name in (*self._learned, *self._declared) if self.pools_of(name)}
+        names = (*self._listings.listed, *self._listings.lost, *self._declared)
+        cards = {name: self._card(name) for name in names if self.pools_of(name)}
         return dict(
             sorted((cards | {alias.name: self._alias_card(alias) for alias in config.models}).items())
         )
 
     def _card(self, name: str) -> ModelCard:
         """As the endpoint with the longest context gives it, since long prompts go there."""
-        known = self._learned.get(name)
+        known = self._listings.find(name)
         learned = known.card if known else {}
-        if known and known.listed_by:
-            longest = max(known.listed_by, key=lambda endpoint: context_length(endpoint, name))
-            learned = longest.models.get(name, learned)
+        if name in self._listings.listed:
+            if name not in self._roomiest:
+                listers = (each for each in self._fleet.endpoints if name in each.models)
+                self._roomiest[name] = max(listers, key=lambda each: context_length(each, name))
+            learned = self._roomiest[name].models[name]
         return {"id": name, "object": "model", "created": 0, "owned_by": "llm-extproc", **learned}
 
     def _alias_card(self, alias: Alias) -> ModelCard:
         served = max(alias.targets, key=lambda target: target.weight).full_name
         return self._card(served) | {"id": alias.name, "served_model": served}
 
-    def _is_remembered(self, model: _Model) -> bool:
+    def _is_remembered(self, model: ListedModel) -> bool:
         return model.lost_at is None or self._clock() - model.lost_at < REMEMBER_SECONDS
 
+    def _by_other_name(self) -> dict[str, str]:
+        """Served models, by the other names that their engines take for them."""
+        if self._listed_names is None:
+            models = self._listings.lost | self._listings.listed
+            taken = (models, self._declared, self._config.current.aliases)
+            self._listed_names = {
+                other: name
+                for name, model in models.items()
+                for other in _other_names(model.card)
+                if not any(other in names for names in taken)
+            }
+        return self._listed_names
+
     def _on_fleet_change(self) -> None:
+        self._serving = {}
         self._shortest_context = {}
+        self._roomiest = {}
+        self._listed_names = None
         self._declared = {}
         for pool in self._config.current.pools:
             for name in pool.models:
                 self._declared[name] = self._declared.get(name, frozenset()) | {pool.name}
-        learned: dict[str, _Model] = {}
-        for endpoint in self._fleet.endpoints:
-            for name, card in endpoint.models.items():
-                if name not in learned:
-                    learned[name] = _Model(card)
-                learned[name].pools.add(endpoint.pool)
-                learned[name].listed_by.append(endpoint)
-        self._serving = {
-            name: [endpoint for endpoint in model.listed_by if endpoint.takes_requests]
-            for name, model in learned.items()
-        }
         self._unlisted = [
             endpoint
             for endpoint in self._fleet.endpoints
-            if endpoint.probed and not endpoint.models and endpoint.takes_requests
+            if not endpoint.models and endpoint.probed and endpoint.takes_requests
         ]
-
-        present = set(self._fleet.endpoints)
-        pools = {pool.name for pool in self._config.current.pools}
-        for name, old in self._learned.items():
-            # A pod that is still here and no longer lists the model has unloaded it.
-            unloaded = not present.isdisjoint(old.listed_by)
-            if name not in learned and not unloaded and old.pools & pools and self._is_remembered(old):
-                lost_at = self._clock() if old.lost_at is None else old.lost_at
-                learned[name] = _Model(old.card, old.pools, [], lost_at)
-        self._learned = learned
-        taken = (learned, self._declared, self._config.current.aliases)
-        self._listed_names = {
-            other: name
-            for name, model in learned.items()
-            for other in _other_names(model.card)
-            if not any(other in names for names in taken)
-        }
+        self._listings.update(self._fleet.endpoints, self._clock())
+        pools = self._config.current.pools_by_name
+        for name, model in list(self._listings.lost.items()):
+            if model.pools.isdisjoint(pools) or not self._is_remembered(model):
+                del self._listings.lost[name]

@@ -13,6 +13,7 @@ import structlog
 from msgspec.structs import replace
 
 from extproc.config import Config, LiveConfig
+from extproc.fleet.cards import CardReader
 from extproc.fleet.endpoint import Endpoint, EngineLoad, ModelCard
 from extproc.fleet.engines import engine_named, engine_owning, read_load
 from extproc.fleet.registry import Fleet
@@ -43,10 +44,6 @@ class ProbeFailed(Exception):
     def __init__(self, message: str, is_reachable: bool | None = True) -> None:
         super().__init__(message)
         self.is_reachable = is_reachable
-
-
-class _ModelList(msgspec.Struct):
-    data: list[ModelCard]
 
 
 class _Settings(msgspec.Struct):
@@ -99,6 +96,7 @@ class Prober:
         self._http = http
         self._listener = listener
         self._sharing = sharing
+        self.cards = CardReader()
         self._schedules: dict[Endpoint, tuple[_Schedule, _Schedule]] = {}  # models, then load
         fleet.subscribe(self._on_fleet_change)
         self._on_fleet_change()
@@ -118,8 +116,8 @@ class Prober:
         changed = not endpoint.probed or models.keys() != endpoint.models.keys()
         endpoint.models = models
         endpoint.probed = True
-        for card in models.values():
-            endpoint.engine = endpoint.engine or engine_owning(card).name
+        if not endpoint.engine:
+            endpoint.engine = next(filter(None, (engine_owning(card).name for card in models.values())), "")
         if endpoint in self._schedules:
             self._schedules[endpoint][0].last = time.monotonic()
         if changed:
@@ -129,7 +127,7 @@ class Prober:
         self, endpoint: Endpoint, engine: str, load: EngineLoad | None, is_reachable: bool | None
     ) -> None:
         """Takes a reading. One that got no answer leaves a sleeping endpoint asleep."""
-        was_asleep = endpoint.asleep
+        before = (endpoint.asleep, len(endpoint.ranks))
         if is_reachable:
             endpoint.asleep = load is not None and load.asleep
         endpoint.is_reachable = is_reachable
@@ -139,14 +137,14 @@ class Prober:
             endpoint.progress.note_reading(load.read_at, load.steps, load.cache_use, load.is_step_a_token)
         if endpoint in self._schedules:
             self._schedules[endpoint][1].last = time.monotonic()
-        if endpoint.asleep != was_asleep:
+        if (endpoint.asleep, len(endpoint.ranks)) != before:
             self._fleet.changed()
         self._listener.observe(endpoint)
 
     def _on_fleet_change(self) -> None:
         before = self._schedules
         self._schedules = {
-            endpoint: before.pop(endpoint, (_Schedule("/v1/models"), _Schedule("/metrics")))
+            endpoint: before.pop(endpoint, None) or (_Schedule("/v1/models"), _Schedule("/metrics"))
             for endpoint in self._fleet.endpoints
         }
         for schedules in before.values():
@@ -176,7 +174,7 @@ class Prober:
 
     async def _probe_models(self, endpoint: Endpoint, schedule: _Schedule) -> None:
         try:
-            cards = msgspec.json.decode(await self._get(endpoint, schedule.path), type=_ModelList).data
+            models = self.cards.read_page(await self._get(endpoint, schedule.path))
         except (ProbeFailed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             if not schedule.failures:
                 log.warning("cannot list an endpoint's models", endpoint=endpoint.address, error=str(error))
@@ -184,7 +182,6 @@ class Prober:
             models = None
         else:
             schedule.failures = 0
-            models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
         self.set_models(endpoint, models)
         self._sharing.models_read(endpoint, models)
 

@@ -11,11 +11,12 @@ class Fleet:
     def __init__(self) -> None:
         self.pools: dict[str, dict[str, Endpoint]] = {}
         self.endpoints: list[Endpoint] = []
+        self.engines_with_ranks: set[str] = set()
         self._by_address: dict[str, Endpoint] = {}
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
-        """`on_change` runs when endpoints come or go, or change their cordon, role, sleep or models."""
+        """`on_change` runs when endpoints come or go, or change cordon, role, sleep, ranks or models."""
         self._subscribers.append(on_change)
 
     def at(self, address: str) -> Endpoint | None:
@@ -48,5 +49,6 @@ class Fleet:
     def changed(self) -> None:
         self.endpoints = [endpoint for pool in self.pools.values() for endpoint in pool.values()]
         self._by_address = {endpoint.address: endpoint for endpoint in self.endpoints}
+        self.engines_with_ranks = {endpoint.engine for endpoint in self.endpoints if endpoint.ranks}
         for on_change in self._subscribers:
             on_change()

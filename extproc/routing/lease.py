@@ -97,7 +97,9 @@ class Lease:
         self.endpoint = endpoint
         self._load.add_lease(endpoint)
         if self._request.generates:
-            self._opened = self._load.open(self._request, endpoint.server)
+            rank = self.pick.rank
+            has_rank = rank is not None and rank < len(endpoint.ranks)  # after a retry it may not
+            self._opened = self._load.open(self._request, endpoint.server, rank if has_rank else None)
             self._replication.request_opened(self._opened, endpoint)
 
     def _leave(self, verdict: Verdict, seconds_per_token: float = 0) -> None:

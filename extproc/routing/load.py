@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 
-from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.endpoint import Endpoint, of_rank, without_rank
 from extproc.fleet.registry import Fleet
 from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.open_request import OpenRequest
@@ -18,13 +18,13 @@ KEEP_ABSENT_SECONDS = 60
 
 
 class _States(dict[str, EndpointState]):
-    """By server, made on first use."""
+    """By server, made on first use. A data-parallel rank has a state of its own, and its pod's health."""
 
     def __init__(self, outliers: OutlierDetector) -> None:
         self._outliers = outliers
 
     def __missing__(self, server: str) -> EndpointState:
-        return self.setdefault(server, EndpointState(self._outliers.health[server]))
+        return self.setdefault(server, EndpointState(self._outliers.health[without_rank(server)]))
 
 
 class LoadTracker:
@@ -50,19 +50,25 @@ class LoadTracker:
         fleet.subscribe(self._start_ramps)
         self._start_ramps()
 
-    def open(self, request: RoutingRequest, server: str) -> OpenRequest:
+    def open(self, request: RoutingRequest, pod: str, rank: int | None = None) -> OpenRequest:
+        server = of_rank(pod, rank)
         prefix = request.prefix()
         matched = self._index.open(prefix, server)
         uncached = 0 if request.is_prefilled else request.prompt_tokens - prefix.tokens_in(matched)
-        opened = OpenRequest(request, server, self._clock(), matched, uncached)
+        opened = OpenRequest(request, server, self._clock(), matched, uncached, rank=rank)
+        if rank is not None:
+            opened.on_pod = OpenRequest(request, pod, opened.placed_at, matched, uncached)
+            self.states[pod].open(opened.on_pod, next(self._turns))
         self.states[server].open(opened, next(self._turns))
-        self._outliers.record_open(opened)
+        self._outliers.record_open(opened.on_pod or opened)
         return opened
 
     def first_token(self, opened: OpenRequest) -> None:
         self.states[opened.server].first_token(opened, self._clock())
         self._index.trim(opened.server)
-        self._outliers.record_answer(opened)
+        if opened.on_pod:
+            self.states[opened.on_pod.server].first_token(opened.on_pod, self._clock())
+        self._outliers.record_answer(opened.on_pod or opened)
 
     def close(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float = 0) -> None:
         now = self._clock()
@@ -73,6 +79,10 @@ class LoadTracker:
         if not opened.has_started and verdict in PROMPT_UNREAD:
             self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
         self._index.trim(opened.server)
+        if opened.on_pod:
+            opened = opened.on_pod
+            state = self.states[opened.server]
+            state.close(opened, now)
         self._outliers.record_end(opened, verdict, state.is_at_work, now)
         if seconds_per_token > 0:
             self._outliers.record_speed(opened.server, seconds_per_token, now)
@@ -92,6 +102,10 @@ class LoadTracker:
         state.observe(load)
         if load and load.cache_tokens:
             self._index.caches[endpoint.server].max_tokens = load.cache_tokens
+        if endpoint.pod:
+            return
+        for rank in endpoint.ranks:
+            self.observe(rank)
         was_unreachable = state.health.is_unreachable
         self._outliers.record_probe(endpoint, self._clock())
         if state.health.is_unreachable != was_unreachable:
@@ -115,11 +129,12 @@ class LoadTracker:
     def tick(self) -> None:
         """Lets stale readings lapse, and forgets the servers that have long gone."""
         now = self._clock()
-        for endpoint in self._fleet.endpoints:
+        present = [each for endpoint in self._fleet.endpoints for each in (endpoint, *endpoint.ranks)]
+        for endpoint in present:
             if not endpoint.fresh_load(now):
                 self.states[endpoint.server].observe(None)
         known = self.states.keys() | self._index.caches.keys()
-        absent = known - {endpoint.server for endpoint in self._fleet.endpoints}
+        absent = known - {endpoint.server for endpoint in present}
         self._absent_since = {server: self._absent_since.get(server, now) for server in absent}
         for server, since in self._absent_since.items():
             if now - since > KEEP_ABSENT_SECONDS and not self.states[server].requests:

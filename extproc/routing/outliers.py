@@ -116,7 +116,7 @@ class OutlierDetector:
             if health.refused_probes == MIN_REFUSED_PROBES:
                 health.is_unreachable = True
                 health.unreachable_since = now
-                self._index.caches[endpoint.server].clear()
+                self._index.clear(endpoint.server)
         elif endpoint.is_reachable and health.refused_probes:
             # It has restarted, so what it did before is not held against it.
             health.refused_probes = 0
@@ -211,7 +211,7 @@ class OutlierDetector:
         health.ejections += 1
         health.ejected_until = now + seconds
         self.start_ramp(server, health.ejected_until)
-        self._index.caches[server].clear()  # it will most likely come back from a restart
+        self._index.clear(server)  # it will most likely come back from a restart
         address = server.rpartition("/")[2]
         length = {"seconds": seconds} if seconds < math.inf else {}
         log.warning("ejected a failing endpoint", endpoint=address, problem=problem, **length)

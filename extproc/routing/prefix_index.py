@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice, repeat
 
+from extproc.fleet.endpoint import without_rank
 from extproc.routing.prefix import Prefix
 
 DEFAULT_CACHE_TOKENS = 500_000
@@ -128,6 +129,12 @@ class PrefixIndex:
         """
         cache = self.caches[server]
         cache.trim(min(MAX_SERVER_BLOCKS, MAX_INDEX_BLOCKS // len(self.caches)))
+
+    def clear(self, pod: str) -> None:
+        """Empties a server's cache, and those of its ranks."""
+        for server, cache in self.caches.items():
+            if without_rank(server) == pod:
+                cache.clear()
 
     def forget(self, server: str) -> None:
         self.caches.pop(server, None)

@@ -1,6 +1,6 @@
 """What routing is told about a request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from extproc.fleet.endpoint import Endpoint
@@ -26,8 +26,21 @@ class RoutingRequest:
     priority: int = 0
     batch: bool = False
     is_prefilled: bool = False  # another server reads its prompt
+    ranked_engines: Collection[
+        str
+    ] = ()  # the engines that have ranks, and would obey a rank for this request
     pinned_to: Endpoint | None = None  # holds the stored response that this request names
     hashed_prompt: Prefix | None = None  # given only for another replica's request; read it with `prefix`
+
+    def with_ranks(self, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """The caches and queues to choose among: in place of an endpoint, its ranks if it has any."""
+        if not self.ranked_engines:
+            return endpoints
+        return [
+            each
+            for endpoint in endpoints
+            for each in (endpoint.ranks if endpoint.engine in self.ranked_engines else ()) or (endpoint,)
+        ]
 
     def prefix(self) -> Prefix:
         """Hashes the prompt on first use, and lets go of its bytes."""

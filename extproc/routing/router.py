@@ -74,6 +74,7 @@ class Router:
         if request.pinned_to is not None and request.pinned_to in candidates:
             candidates = [request.pinned_to]
             reason = "stored response"
+        candidates = request.with_ranks(candidates)
         choice = Choice(request, candidates, self.load.states, self.index, self.clock())
         policy = POLICIES[settings.policy](choice)
         ranking = best_first(policy, self._ranker(choice))
@@ -89,8 +90,9 @@ class Router:
             matched_tokens=shown[0].matched_tokens,
             considered=len(candidates),
             candidates=shown,
+            rank=winner.rank,
         )
-        return winner, pick
+        return winner.pod or winner, pick
 
     def lease(self, request: RoutingRequest, endpoint: Endpoint, pick: Pick) -> Lease:
         return Lease(self.load, self._replication, request, endpoint, pick)
@@ -153,7 +155,7 @@ class Router:
             requests=state.requests,
             batch_requests=state.batch_requests,
             pending_tokens=round(state.prefill.pending_tokens(now)),
-            cached_tokens=self.index.caches[endpoint.server].tokens,
+            cached_tokens=sum(self.index.caches[each.server].tokens for each in (endpoint, *endpoint.ranks)),
             health="asleep" if endpoint.asleep else health.state(now),
             problem="asleep" if endpoint.asleep else health.problem(now),
             is_out=health.is_out(now),
@@ -170,7 +172,8 @@ class Router:
 
         def rank_of(at: int) -> Rank:
             nonlocal busiest
-            state = choice.states[at]
+            pod = choice.endpoints[at].pod
+            state = self.load.states[pod.server] if pod else choice.states[at]
             health = state.health
             if health.is_out(now):
                 return Rank.OUT
@@ -187,35 +190,48 @@ class Router:
                 return Rank.OPEN
             if busiest is None:
                 busiest = _busiest_with_room(choice.states, now)
-            return Rank.OVER_RAMP_SHARE if state.requests > health.ramp_fraction(now) * busiest else Rank.OPEN
+            is_over_share = choice.states[at].requests > health.ramp_fraction(now) * busiest
+            return Rank.OVER_RAMP_SHARE if is_over_share else Rank.OPEN
 
         return rank_of
 
     def _is_full(self, endpoint: Endpoint, state: EndpointState, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
-        if (cap and state.requests >= cap) or (state.waiting() and endpoint.fresh_load(now)):
+        if cap and state.requests >= cap:
             return True
+        if state.waiting() and endpoint.fresh_load(now):
+            queues = (self.load.states[each.server].waiting() for each in endpoint.ranks or (endpoint,))
+            if all(queues):
+                return True
         return state.health.streak is not None and state.health.is_turning_away(state.last_placed_at, now)
 
 
 def _describe(scored: Scored, choice: Choice, policy: Policy) -> Candidate:
     terms = scored.terms
     nonzero_terms = dict(compress(zip(policy.term_names, terms, strict=False), terms))
-    address = choice.endpoints[scored.at].address
-    return Candidate(address, sum(terms), choice.matched_tokens(scored.at), nonzero_terms)
+    endpoint = choice.endpoints[scored.at]
+    return Candidate(
+        endpoint.address, sum(terms), choice.matched_tokens(scored.at), nonzero_terms, endpoint.rank
+    )
 
 
 def _fallbacks(
     winner: Scored, others: Iterable[Scored], candidates: Sequence[Endpoint], count: int
 ) -> tuple[str, ...]:
     """The next-best endpoints of the winner's pool, for Envoy to retry on."""
-    pool = candidates[winner.at].pool
-    usable = (
-        candidates[other.at].address
-        for other in others
-        if candidates[other.at].pool == pool and (other.rank < Rank.OUT or winner.rank is Rank.OUT)
-    )
-    return tuple(islice(usable, count))
+    first = candidates[winner.at]
+    found: list[str] = []
+    for other in others if count else ():
+        each = candidates[other.at]
+        if each.pool != first.pool or (other.rank >= Rank.OUT and winner.rank is not Rank.OUT):
+            continue
+        if first.rank and first.rank >= len((each.pod or each).ranks):
+            continue  # a retry has the same header
+        if each.address != first.address and each.address not in found:
+            found.append(each.address)
+        if len(found) == count:
+            break
+    return tuple(found)
 
 
 def _busiest_with_room(states: Sequence[EndpointState], now: float) -> float:

@@ -10,18 +10,16 @@ from typing import Literal, NamedTuple
 from extproc.config import LiveConfig
 from extproc.config.schema import Prefill
 from extproc.domain.values import Split
-from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.endpoint import Endpoint, of_rank
 from extproc.fleet.registry import Fleet
 from extproc.routing.lease import Lease
 from extproc.routing.router import Router
 
 # Reading a prompt stalls every request that the pod is decoding.
-PER_STALLED_REQUEST = 0.1
-# The second call, the prefiller's one step, and moving the blocks that the decoder lacks.
-HANDOFF = 600
-PER_MOVED_TOKEN = 0.1
-# What a token costs those who will queue behind it at the prefiller, for each request that is there now.
-PER_QUEUED_REQUEST = 0.0
+PER_STALLED_REQUEST = 0.3
+# The second call, and a margin that keeps whole the prompts whose stall nobody would notice.
+HANDOFF = 1500
+PER_MOVED_TOKEN = 0.1  # of those that the decoder lacks
 
 _DEFAULTS = Prefill()
 
@@ -73,11 +71,11 @@ class SplitPlanner:
         missing = decode.uncached_tokens
         ahead = max(0, here.prefill.pending_tokens(now) - missing)
         whole_cost = ahead + missing * (1 + PER_STALLED_REQUEST * (here.requests - 1))
-        there = states[prefiller.server]
+        there = states[of_rank(prefiller.server, pick.rank)]
         unread = pick.prompt_tokens - pick.matched_tokens
         tokens = there.prefill.pending_tokens(now) + unread
-        weight = PER_QUEUED_REQUEST if prefiller.role == "prefill" else PER_STALLED_REQUEST
-        split_cost = tokens + unread * weight * there.requests + HANDOFF + PER_MOVED_TOKEN * missing
+        stalled = there.requests if prefiller.role == "both" else 0
+        split_cost = tokens + unread * PER_STALLED_REQUEST * stalled + HANDOFF + PER_MOVED_TOKEN * missing
 
         costs = (round(whole_cost), round(split_cost))
         if reason == "cheaper" and split_cost >= whole_cost:

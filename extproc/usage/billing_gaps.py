@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from extproc.config.schema import ANY_MODEL, Config
-from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.usage.limits.scopes import LimitScope, scoped
 from extproc.usage.prices import price_of
 
@@ -63,14 +63,16 @@ def models_on_pods(config: Config, endpoints: Iterable[Endpoint]) -> ServedModel
     parents: dict[str, str | None] = dict.fromkeys(_models_in_file(config))
     described = {pool.name for pool in config.pools if pool.models}
     open_pools = set()
+    cards: dict[str, ModelCard] = {}
     for endpoint in endpoints:
         if endpoint.models:
             described.add(endpoint.pool)
         elif endpoint.probed:
             open_pools.add(endpoint.pool)
-        for name, card in endpoint.models.items():
-            parent = card.get("parent")
-            parents[name] = parent if isinstance(parent, str) else None
+        cards |= endpoint.models
+    for name, card in cards.items():
+        parent = card.get("parent")
+        parents[name] = parent if isinstance(parent, str) else None
     is_complete = bool(config.pools) and described >= config.pools_by_name.keys() and not open_pools
     return ServedModels(parents, is_complete, True, sorted(open_pools))
 

@@ -11,7 +11,7 @@ from extproc.routing.splitting import SplitPlanner
 from extproc.routing.verdict import Verdict
 from testkit.simulation.playback import Flight, Pod
 from testkit.simulation.policies import Clock, Production
-from testkit.simulation.workloads import Call, PodSpec, Workload, _Source
+from testkit.simulation.workloads import Call, PodSpec, Source, Workload
 
 PREFILLERS = 2
 DECODERS = 6
@@ -47,7 +47,7 @@ def _on_pairs(calls: list[Call]) -> Workload:
 
 
 def _unshared(seed: int, per_second: float, medians: Sequence[int]) -> Workload:
-    source = _Source(seed)
+    source = Source(seed)
     sizes = random.Random(seed)
     arrivals = source.arrivals(per_second, round(80 * per_second))
     return _on_pairs(

@@ -30,6 +30,8 @@ _REQUEST = Request(id="", received_at=0, method="POST", path="", operation="chat
 class Production:
     """Drives the router and the admission queue as the sidecar does, with the default settings."""
 
+    ranked_engines: tuple[str, ...] = ()
+
     def __init__(self, clock: Clock) -> None:
         config = LiveConfig(Config())
         self._clock, self._fleet = clock, Fleet()
@@ -54,6 +56,7 @@ class Production:
             prompt_tokens=call.prompt_tokens,
             stream=call.stream,
             body_bytes=4 * call.prompt_tokens,
+            ranked_engines=self.ranked_engines,
         )
         ticket = self._admission.submit(request, lambda: self._candidates)
 

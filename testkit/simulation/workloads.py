@@ -50,7 +50,7 @@ class Workload:
     pods: Sequence[PodSpec] = field(default_factory=lambda: [PodSpec()] * 8)
 
 
-class _Source:
+class Source:
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
         self._ids = itertools.count(1)
@@ -96,21 +96,21 @@ def conversation(trace: Path, seed: int, rate: float) -> Workload:
 
 
 def shared_prefixes(seed: int, load: float = 1) -> Workload:
-    source = _Source(seed)
+    source = Source(seed)
     prefixes = [source.text(6144) for _ in range(150)]
     arrivals = source.arrivals(13 * load, 3000)
     return Workload([source.call(at, source.random.choice(prefixes), 1024, 1000) for at in arrivals])
 
 
 def one_system_prompt(seed: int, load: float = 1) -> Workload:
-    source = _Source(seed)
+    source = Source(seed)
     system = source.text(8192)
     return Workload([source.call(at, system, 512, 300) for at in source.arrivals(40 * load, 3000)])
 
 
 def agents(seed: int, load: float = 1) -> Workload:
     """Sessions of 4 to 16 turns. Each turn adds a tool's result to the whole history."""
-    source = _Source(seed)
+    source = Source(seed)
     systems = [source.text(4096) for _ in range(4)]
     sessions = []
     for at in source.arrivals(1.6 * load, 300):
@@ -124,29 +124,29 @@ def agents(seed: int, load: float = 1) -> Workload:
 
 
 def long_decodes(seed: int, load: float = 1) -> Workload:
-    source = _Source(seed)
+    source = Source(seed)
     arrivals = source.arrivals(10 * load, 3000)
     return Workload([source.call(at, (), source.skewed(600), source.skewed(2000)) for at in arrivals])
 
 
 def unstreamed(seed: int, load: float = 1) -> Workload:
-    return Workload(_Source(seed).mixed(22 * load, 3000, stream=False))
+    return Workload(Source(seed).mixed(22 * load, 3000, stream=False))
 
 
 def mixed_speeds(seed: int, load: float = 1) -> Workload:
     pods = [PodSpec(speed=speed) for speed in (1, 1, 1, 1, 1, 0.5, 0.5, 0.25)]
-    return Workload(_Source(seed).mixed(15 * load, 3000), pods)
+    return Workload(Source(seed).mixed(15 * load, 3000), pods)
 
 
 def joining_and_dying(seed: int, load: float = 1) -> Workload:
     joining = [PodSpec(joins_at=at) for at in (40, 40, 100, 140)]
     pods = [*[PodSpec()] * 4, PodSpec(dies_at=70), PodSpec(dies_at=120), *joining]
-    return Workload(_Source(seed).mixed(17 * load, 3000), pods)
+    return Workload(Source(seed).mixed(17 * load, 3000), pods)
 
 
 def few_slots(seed: int, load: float = 1) -> Workload:
     """Servers that run eight requests at a time and queue the rest, as llama.cpp does."""
-    return Workload(_Source(seed).mixed(14 * load, 3000), [PodSpec(max_running=8)] * 8)
+    return Workload(Source(seed).mixed(14 * load, 3000), [PodSpec(max_running=8)] * 8)
 
 
 GENERATED: dict[str, Callable[[int, float], Workload]] = {

@@ -49,9 +49,10 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
     stream: bool
     batch: bool
     is_prefilled: bool = False
+    rank: int | None = None  # a replica that knows no ranks counts it against the pod
 
     @classmethod
-    def of(cls, id: int, endpoint_key: str, request: RoutingRequest) -> Self:
+    def of(cls, id: int, endpoint_key: str, request: RoutingRequest, rank: int | None = None) -> Self:
         prefix = request.prefix()
         return cls(
             id=id,
@@ -64,6 +65,7 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
             stream=request.stream,
             batch=request.batch,
             is_prefilled=request.is_prefilled,
+            rank=rank,
         )
 
     def request(self) -> RoutingRequest:

@@ -54,7 +54,7 @@ class Outbox(Replication):
         return max(replicas, key=lambda name: xxh3_64_intdigest(f"{name}/{endpoint.key}".encode())) == us
 
     def request_opened(self, opened: OpenRequest, endpoint: Endpoint) -> None:
-        event = events.RequestOpened.of(next(self._request_ids), endpoint.key, opened.request)
+        event = events.RequestOpened.of(next(self._request_ids), endpoint.key, opened.request, opened.rank)
         self.open_requests[opened] = event
         self._publish(event)
 

@@ -173,7 +173,9 @@ class Replicator:
         open_requests = feed.open_requests
         match event:
             case events.RequestOpened() if event.id not in open_requests:
-                open_requests[event.id] = load.open(event.request(), server_of(event.endpoint_key))
+                open_requests[event.id] = load.open(
+                    event.request(), server_of(event.endpoint_key), event.rank
+                )
             case events.RequestStarted() if event.id in open_requests:
                 load.first_token(open_requests[event.id])
             case events.RequestClosed() if event.id in open_requests:
@@ -202,7 +204,7 @@ class Replicator:
             load = event.load.load(self._clock()) if event.load else None
             self._prober.set_load(endpoint, event.engine, load, True if load else event.is_reachable)
         elif endpoint.probed:  # each replica makes the first probe itself
-            self._prober.set_models(endpoint, msgspec.json.decode(event.models))
+            self._prober.set_models(endpoint, self._prober.cards.read_shared(event.models))
 
     def _expire_feeds(self, now: float) -> None:
         for name, feed in list(self._feeds.items()):

@@ -34,7 +34,7 @@ def snapshot_parts(router: Router, fleet: Fleet, outbox: Outbox, seconds: float)
     while some := {id: events.WireOwner.of(owner) for id, owner in islice(owners, RESPONSES_PER_MESSAGE)}:
         yield [events.ResponsesStored(some)]
 
-    for endpoint in {each.server: each for each in fleet.endpoints}.values():
+    for endpoint in {each.server: each for pod in fleet.endpoints for each in (pod, *pod.ranks)}.values():
         if router.load.states[endpoint.server].last_placed_at < since:
             continue
         cache = router.index.caches[endpoint.server]
