@@ -105,3 +105,26 @@ class Replica(Rig):
         super().__init__(names, clock, self.outbox, **config)
         self.prober = Prober(self.config, self.fleet, None, self.router, self.outbox)
         self.replicator = Replicator(self, self.outbox, self.fleet, self.router, self.prober)
+
+
+class Wire:
+    """Carries the messages of replicas that share a clock, and loses those that the test says."""
+
+    def __init__(self):
+        self.clock, self.replicas, self.sent = Clock(), [], []
+        self.is_lost = lambda sender, receiver: False
+
+    def join(self, names="abc", **config):
+        rig = Replica(f"replica-{len(self.sent)}-{len(self.replicas)}", names, self.clock, **config)
+        self.replicas.append(rig)
+        return rig
+
+    def run(self, seconds=0.1):
+        for _ in range(round(seconds / 0.05)):
+            self.clock.now += 0.05
+            for sender in self.replicas:
+                sender.peers = [each.replica for each in self.replicas if each is not sender]
+                self.sent.append(sender.replicator.next_message())
+                for receiver in self.replicas:
+                    if not self.is_lost(sender, receiver):
+                        receiver.replicator.receive(self.sent[-1])

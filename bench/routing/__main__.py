@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.routing import compare, costs, large_fleet, replay, topologies
+from bench.routing import agents, compare, costs, large_fleet, replay, topologies
 from testkit.simulation.workloads import conversation, shared_prefixes
 
-PARTS = ("table", "chart", "pairs", "ranks", "costs", "large-fleet", "replay")
+PARTS = ("table", "chart", "pairs", "ranks", "agents", "costs", "large-fleet", "replay", "agents-replay")
 
 
 def main() -> int:
@@ -39,11 +39,15 @@ def main() -> int:
         met.append(topologies.print_ranks(options.seeds))
     if "large-fleet" in options.only:
         met.append(large_fleet.print_figures())
+    if "agents" in options.only:
+        met.append(agents.print_table(options.seeds))
     if "costs" in options.only:
         met.append(costs.print_figures())
     if "replay" in options.only:
         workload = traced or shared_prefixes(options.seeds[0])
         met.append(replay.print_table(workload, options.routers, options.speed, has_targets=bool(traced)))
+    if "agents-replay" in options.only:
+        met.append(agents.print_replay(options.seeds[0]))
     return not all(met)
 
 

@@ -31,8 +31,8 @@ MAX_LAG_SECONDS = 0.05
 
 
 @contextmanager
-def _behind_envoy(replicas: int, shared: bool, pods: Sequence[str]) -> Iterator[str]:
-    config = {"pools": [{"name": "default", "endpoints": list(pods)}], "log": {"requests": False}}
+def behind_envoy(replicas: int, shared: bool, pods: Sequence[str], **settings: object) -> Iterator[str]:
+    config = {"pools": [{"name": "default", "endpoints": list(pods)}], "log": {"requests": False}, **settings}
     with ExitStack() as stack:
         flags = ("--valkey", stack.enter_context(closing(Valkey())).url) if shared else ()
         sidecars = [stack.enter_context(closing(Sidecar(config, *flags))) for _ in range(replicas)]
@@ -40,7 +40,7 @@ def _behind_envoy(replicas: int, shared: bool, pods: Sequence[str]) -> Iterator[
 
 
 @contextmanager
-def _sglang_router(pods: Sequence[str]) -> Iterator[str]:
+def sglang_router(pods: Sequence[str]) -> Iterator[str]:
     address = free_address()
     command = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"]
     command += ["--host", "127.0.0.1", "--port", address.split(":")[1], "--log-level", "error"]
@@ -66,10 +66,10 @@ def _sglang_router(pods: Sequence[str]) -> Iterator[str]:
 
 
 ROUTERS: dict[str, Callable[[Sequence[str]], AbstractContextManager[str]]] = {
-    "one-replica": partial(_behind_envoy, 1, False),
-    "sglang-router": _sglang_router,
-    "three-shared": partial(_behind_envoy, 3, True),
-    "three-unshared": partial(_behind_envoy, 3, False),
+    "one-replica": partial(behind_envoy, 1, False),
+    "sglang-router": sglang_router,
+    "three-shared": partial(behind_envoy, 3, True),
+    "three-unshared": partial(behind_envoy, 3, False),
 }
 
 
@@ -121,21 +121,23 @@ async def _replay_to_all(
 async def _replay(calls: Sequence[Call], address: str, speed: float, began: float) -> tuple[Result, float]:
     """Also gives how late the requests left, on average. A busy machine adds that several times to each."""
     tasks, lag = [], 0.0
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-    async with (
-        aiohttp.ClientSession(f"http://{address}", connector=connector, timeout=timeout) as http,
-        asyncio.TaskGroup() as group,
-    ):
+    async with session(address) as http, asyncio.TaskGroup() as group:
         for call in calls:
             await asyncio.sleep(began + call.at / speed - time.monotonic())
             lag += max(0, (time.monotonic() - began) * speed - call.at) / len(calls)
-            tasks.append(group.create_task(_send(http, call)))
+            tasks.append(group.create_task(send(http, call)))
     first_tokens, durations, cached = zip(*(task.result() for task in tasks), strict=True)
     hits = sum(cached) / sum(call.prompt_tokens for call in calls)
     return Result(statistics.fmean(first_tokens) * speed, statistics.fmean(durations) * speed, hits), lag
 
 
-async def _send(http: aiohttp.ClientSession, call: Call) -> tuple[float, float, int]:
+def session(address: str) -> aiohttp.ClientSession:
+    """With no limit on connections or on time."""
+    connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(f"http://{address}", connector=connector, timeout=aiohttp.ClientTimeout())
+
+
+async def send(http: aiohttp.ClientSession, call: Call) -> tuple[float, float, int]:
     """The seconds to the first token and to the end, and the tokens that the pod had cached."""
     fields = {"model": MODEL, "prompt": call.text().decode(), "max_tokens": call.output_tokens}
     body = msgspec.json.encode(fields | {"stream": True, "stream_options": {"include_usage": True}})

@@ -13,7 +13,7 @@ spec:
   extProc:
     - backendRefs:
         - {name: llm-extproc, port: 9002}
-      messageTimeout: 40s  # 10 s more than admission.maxWaitSeconds, and than any pool's wake
+      messageTimeout: 40s  # 10 s more than admission.maxWaitSeconds, and than any wait for cache or for a pool's wake
       failOpen: true       # false once there are keys, a tenantHeader, limits or prices
       processingMode:
         request: {body: Buffered}

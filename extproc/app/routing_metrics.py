@@ -20,10 +20,15 @@ def add_routing_metrics(context: AppContext, router: Router, admission: Admissio
     _export_endpoints(context, router)
     _export_queue(context, admission)
     _export_picks(context)
+    help = "Cold turns for which no cache had room, by whether they were confined, held or refused."
+    shortages = router.cache_room.shortages
+    export(context.metrics, "extproc_cache_shortage_turns_total", help, ("pool", "action"), shortages.items)
 
 
 def _export_endpoints(context: AppContext, router: Router) -> None:
     fleet = context.fleet
+    caches = router.index.caches
+    live_tokens = router.load.conversations.live_tokens
 
     def inflight() -> Samples:
         # A pod's successor may have its address while its last requests finish.
@@ -85,6 +90,16 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
         "Requests that an endpoint answered with 429 or, when full, 503, or that Envoy retried elsewhere.",
         lambda endpoint: router.status(endpoint).turned_away,
     )
+    for_each(
+        "extproc_endpoint_cache_tokens",
+        "The size of an endpoint's prefix cache: its engine's figure, corrected by the hits that it reports.",
+        lambda endpoint: sum(caches[each.server].size.tokens for each in endpoint.ranks or [endpoint]),
+    )
+    for_each(
+        "extproc_endpoint_conversation_tokens",
+        "The tokens of an endpoint's live conversations, through all replicas.",
+        lambda endpoint: sum(live_tokens(each.server) for each in endpoint.ranks or [endpoint]),
+    )
     help = "1 for the reason that an endpoint is out or gets few requests. A sound one has no series."
     export(context.metrics, "extproc_endpoint_problem", help, ("pool", "endpoint", "reason"), problems)
     for_each(
@@ -96,7 +111,7 @@ def _export_endpoints(context: AppContext, router: Router) -> None:
 
 def _export_queue(context: AppContext, admission: Admission) -> None:
     registry = context.metrics
-    help = "Live requests waiting in this replica because every endpoint for them is full."
+    help = "Live requests waiting in this replica because no endpoint for them has room."
     export_value(registry, "extproc_queued_requests", help, lambda: admission.queued)
     export_value(
         registry, "extproc_queued_bytes", "The bodies of those requests.", lambda: admission.queued_bytes

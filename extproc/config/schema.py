@@ -348,6 +348,8 @@ class Admission(Section, frozen=True):
     max_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 30
     overflow: Literal["send", "reject"] = "send"
     max_lag_seconds: Annotated[float, Meta(ge=0, le=60)] = 0.25
+    protect_cache: bool = False
+    max_cache_wait_seconds: Annotated[float, Meta(ge=0, le=3000)] = 60
 
 
 class Metrics(Section, frozen=True):

@@ -73,7 +73,9 @@ class EnvoyRequirements:
     @classmethod
     def from_config(cls, config: Config) -> "EnvoyRequirements":
         wakes = [pool.wake.max_wait_seconds for pool in config.pools if pool.wake]
-        hold = max([config.admission.max_wait_seconds, *wakes])
+        admission = config.admission
+        cache_wait = admission.max_cache_wait_seconds if admission.protect_cache else 0
+        hold = max([admission.max_wait_seconds, cache_wait, *wakes])
         hold += max(
             (math.ceil(pool.prefill.lease_seconds) for pool in config.pools if pool.prefill), default=0
         )

@@ -1,7 +1,8 @@
 """Decides when a request is placed.
 
-It waits here while every endpoint that could serve it is full, or while its pool wakes from zero. Batch lines
-are outside the queue's bounds: their runner bounds them.
+It waits here while every endpoint that could serve it is full, while its pool wakes from zero or, with
+`protectCache`, while it is a cold turn for which no cache has room. Batch lines are outside the queue's
+bounds: their runner bounds them.
 """
 
 from collections import Counter
@@ -11,6 +12,7 @@ from extproc.config import LiveConfig
 from extproc.domain.values import Refusal
 from extproc.fleet.endpoint import Endpoint
 from extproc.routing.fair_queue import FairQueue, Ticket, by_order
+from extproc.routing.refused_turns import RefusedTurns
 from extproc.routing.request import RoutingRequest
 from extproc.routing.router import Router
 
@@ -26,7 +28,9 @@ class Admission:
         self.overflows: Counter[tuple[str, str]] = Counter()  # by bound and action
         self._config = config
         self._router = router
+        self._cache_room = router.cache_room
         self._queue = FairQueue()
+        self._refused = RefusedTurns()
         router.on_capacity_freed(self._dispatch)
 
     @property
@@ -50,8 +54,8 @@ class Admission:
 
         `waited_seconds`, spent waiting for another target, comes off every wait here.
         """
-        ticket = Ticket(request, candidates)
         endpoints = candidates()
+        ticket = Ticket(request, candidates, is_cold=self._cache_room.is_cold(request, endpoints))
         since = self._router.clock() - waited_seconds
         if wake_seconds:
             ticket.wake_until = since + wake_seconds
@@ -59,10 +63,17 @@ class Admission:
         if needs_no_turn and not self._must_wait(ticket, endpoints):
             self._decide(ticket, endpoints)
             return ticket
-        request.prefix()  # lets go of the body
-        max_wait = self._config.current.admission.max_wait_seconds
-        self._queue.add(ticket, endpoints, since + max_wait if endpoints else ticket.wake_until)
+        settings = self._config.current.admission
+        if self._is_protected(ticket):
+            expires_at = since + settings.max_cache_wait_seconds
+            self._queue.add(ticket, endpoints, expires_at, self._refused.former_place(ticket))
+        else:
+            self._queue.add(
+                ticket, endpoints, since + settings.max_wait_seconds if endpoints else ticket.wake_until
+            )
         self._dispatch()
+        if ticket.lane and self._is_protected(ticket):
+            self._cache_room.count_shortage(endpoints, "held")
         if ticket.lane and not request.batch:
             self._keep_within_bounds(ticket)
         return ticket
@@ -87,7 +98,16 @@ class Admission:
     def _must_wait(self, ticket: Ticket, endpoints: Sequence[Endpoint]) -> bool:
         if not endpoints:
             return ticket.wake_until > self._router.clock()
-        return ticket.request.generates and not self._router.has_room(endpoints)
+        if not ticket.request.generates:
+            return False
+        return not self._router.has_room(endpoints) or self._is_held(ticket, endpoints)
+
+    def _is_protected(self, ticket: Ticket) -> bool:
+        return ticket.is_cold and self._config.current.admission.protect_cache
+
+    def _is_held(self, ticket: Ticket, endpoints: Sequence[Endpoint]) -> bool:
+        """Whether it must wait for room in a cache."""
+        return self._is_protected(ticket) and not self._cache_room.has_room(ticket.request, endpoints)
 
     def _dispatch(self) -> None:
         """Decides the tickets whose turn has come."""
@@ -109,6 +129,8 @@ class Admission:
             message = "No model server is ready for this request."
             self._refuse(ticket, Refusal(503, "no_ready_endpoint", message, RETRY_AFTER))
             return
+        if ticket.is_cold:
+            self._refused.forget(ticket)
         try:
             ticket.lease = self._router.place(ticket.request, endpoints)
         finally:  # after a fault too, or its holder would wait for ever
@@ -134,10 +156,12 @@ class Admission:
             )
 
     def _first_to_go(self, newcomer: Ticket) -> Ticket:
-        """Who makes room in a full queue: the last in line if it would be refused, or else the first."""
+        """Who makes room in a full queue: the last in line that would be refused, or else the first."""
         last = max(self._queue.live, key=by_order)
         if self._would_be_refused(last):
             return last
+        if cold := [ticket for ticket in self._queue.live if self._is_protected(ticket)]:
+            return max(cold, key=by_order)
         lane = [ticket for ticket in self._queue.lane_of(newcomer) if not ticket.request.batch]
         return lane[0] if newcomer.candidates() else lane[-1]
 
@@ -148,6 +172,9 @@ class Admission:
         """Takes a ticket out of the queue, and sends its request anyway or refuses it."""
         self._queue.remove(ticket)
         endpoints = ticket.candidates()
+        if endpoints and self._is_held(ticket, endpoints):
+            self._end_hold(ticket, endpoints, bound)
+            return
         is_refused = self._would_be_refused(ticket)
         self.overflows[bound, "sent" if endpoints and not is_refused else "rejected"] += 1
         if endpoints and is_refused:
@@ -155,3 +182,13 @@ class Admission:
             self._refuse(ticket, Refusal(429, "overloaded", message, RETRY_AFTER))
         else:
             self._decide(ticket, endpoints)
+
+    def _end_hold(self, ticket: Ticket, endpoints: Sequence[Endpoint], bound: str) -> None:
+        """Refuses a cold turn. So that none starves, one that has waited often enough is sent instead."""
+        if bound == "time" and ticket.request.priority >= 0 and self._refused.is_last_wait(ticket):
+            self._decide(ticket, endpoints)
+            return
+        self._refused.add(ticket, has_waited_in_full=bound == "time")
+        self._cache_room.count_shortage(endpoints, "refused")
+        message = "No server for this model has room in its cache for this conversation."
+        self._refuse(ticket, Refusal(429, "overloaded", message, RETRY_AFTER))

@@ -1,6 +1,7 @@
 """The order of waiting requests: by priority, then fairly between tenants by tokens.
 
-Fairness is self-clocked fair queueing. Batch lines come after every live request.
+Fairness is self-clocked fair queueing. Cold turns come last within their priority, and batch lines after
+every live request.
 """
 
 import bisect
@@ -18,9 +19,10 @@ from extproc.routing.request import RoutingRequest
 
 ASSUMED_OUTPUT_TOKENS = 256
 
-_Level = tuple[bool, int]  # sorts the first to be served first
-# Requests that want the same endpoints share a lane, so that a full model holds up no other.
-_LaneKey = tuple[str, frozenset[Endpoint]]
+_Level = tuple[bool, int, bool]  # sorts the first to be served first
+# Requests that want the same endpoints share a lane, so that a full model holds up no other. Cold turns
+# have their own, so that they hold up nothing else.
+_LaneKey = tuple[str, frozenset[Endpoint], bool]
 
 by_order = attrgetter("order")
 _by_expiry = attrgetter("expires_at", "order")
@@ -33,12 +35,13 @@ class Ticket:
     request: RoutingRequest
     candidates: Callable[[], Sequence[Endpoint]]  # those that may serve it at the time of the call
     wake_until: float = -math.inf  # until then it waits even with no candidate, since its pool is waking
+    is_cold: bool = False  # a turn of a conversation that no endpoint has cached, while caches are filling
     lease: Lease | None = None
     refusal: Refusal | None = None
     on_decided: Callable[[], None] | None = None  # for a holder that finds it undecided
     # Its place, while it is queued.
     lane: _LaneKey | None = None
-    order: tuple[_Level, int, int] = ((False, 0), 0, 0)  # its level, its virtual finish and its arrival
+    order: tuple[_Level, int, int] = ((False, 0, False), 0, 0)  # its level, virtual finish and arrival
     expires_at: float = math.inf
 
 
@@ -57,16 +60,23 @@ class FairQueue:
     def __bool__(self) -> bool:
         return bool(self._lanes)
 
-    def add(self, ticket: Ticket, endpoints: Sequence[Endpoint], expires_at: float) -> None:
+    def add(
+        self,
+        ticket: Ticket,
+        endpoints: Sequence[Endpoint],
+        expires_at: float,
+        former_finish: int | None = None,
+    ) -> None:
+        """`former_finish` gives a request that has waited before the place that it had."""
         request = ticket.request
-        level = (request.batch, -request.priority)
+        level = (request.batch, -request.priority, ticket.is_cold)
         tenant = (level, request.tenant)
         start = max(self._virtual_time.setdefault(level, 0), self._tenant_finish.get(tenant, 0))
         output = ASSUMED_OUTPUT_TOKENS if request.max_output_tokens is None else request.max_output_tokens
-        finish = start + request.prompt_tokens + output
-        self._tenant_finish[tenant] = finish
+        finish = start + request.prompt_tokens + output if former_finish is None else former_finish
+        self._tenant_finish[tenant] = max(start, finish)
         self._tenant_tickets[tenant] += 1
-        ticket.lane = (request.model, frozenset(endpoints))
+        ticket.lane = (request.model, frozenset(endpoints), ticket.is_cold)
         ticket.order = (level, finish, next(self._arrivals))
         ticket.expires_at = expires_at
         bisect.insort(self._lanes.setdefault(ticket.lane, []), ticket, key=by_order)

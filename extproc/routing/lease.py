@@ -4,7 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from extproc.domain.values import Outcome, Pick
+from extproc.domain.values import Outcome, Pick, Usage
 from extproc.fleet.endpoint import Endpoint
 from extproc.routing.load import LoadTracker
 from extproc.routing.open_request import OpenRequest
@@ -13,6 +13,7 @@ from extproc.routing.request import RoutingRequest
 from extproc.routing.verdict import Verdict, verdict_of, without_blame
 
 MIN_TOKENS_FOR_SPEED = 16
+MAX_TOKENS = 10**8  # a larger count is a server's fault
 
 
 class Lease:
@@ -82,15 +83,16 @@ class Lease:
         """Ends the lease by how the request settled."""
         if outcome.endpoint in ("", self.endpoint.address):
             seconds, tokens = outcome.decoding()
-            self.end(verdict_of(outcome), seconds / tokens if tokens >= MIN_TOKENS_FOR_SPEED else 0)
+            speed = seconds / tokens if tokens >= MIN_TOKENS_FOR_SPEED else 0
+            self.end(verdict_of(outcome), speed, self._reported_usage(outcome))
         else:
             self.end(Verdict.REFUSED)
 
-    def end(self, verdict: Verdict, seconds_per_token: float = 0) -> None:
+    def end(self, verdict: Verdict, seconds_per_token: float = 0, usage: Usage | None = None) -> None:
         """Frees the endpoint. Only the first call counts."""
         if not self._has_ended:
             self._has_ended = True
-            self._leave(verdict, seconds_per_token)
+            self._leave(verdict, seconds_per_token, usage)
             self._load.announce_capacity()
 
     def _enter(self, endpoint: Endpoint) -> None:
@@ -102,12 +104,23 @@ class Lease:
             self._opened = self._load.open(self._request, endpoint.server, rank if has_rank else None)
             self._replication.request_opened(self._opened, endpoint)
 
-    def _leave(self, verdict: Verdict, seconds_per_token: float = 0) -> None:
+    def _reported_usage(self, outcome: Outcome) -> Usage | None:
+        """None unless it is the server's count of the prompt that we hashed, with no stored history."""
+        usage = outcome.usage
+        if not (usage and usage.source == "reported" and usage.input) or usage.total > MAX_TOKENS:
+            return None
+        if self._request.pinned_to is not None:
+            return None
+        if self.pick.split and self.pick.split.prefiller:
+            return Usage(usage.input, usage.output)  # the hits are the prefiller's
+        return usage
+
+    def _leave(self, verdict: Verdict, seconds_per_token: float = 0, usage: Usage | None = None) -> None:
         opened = self._opened
         self._opened = None
         self._load.remove_lease(self.endpoint)
         if self._request.pinned_to is self.endpoint:
             verdict = without_blame(verdict)
         if opened:
-            self._load.close(opened, verdict, seconds_per_token)
-            self._replication.request_closed(opened, verdict, seconds_per_token)
+            self._load.close(opened, verdict, seconds_per_token, usage)
+            self._replication.request_closed(opened, verdict, seconds_per_token, usage)

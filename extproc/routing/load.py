@@ -4,8 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 
+from extproc.domain.values import Usage
 from extproc.fleet.endpoint import Endpoint, of_rank, without_rank
 from extproc.fleet.registry import Fleet
+from extproc.routing.conversations import Conversations
 from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.open_request import OpenRequest
 from extproc.routing.outliers import OutlierDetector
@@ -37,6 +39,7 @@ class LoadTracker:
         self, fleet: Fleet, index: PrefixIndex, outliers: OutlierDetector, clock: Callable[[], float]
     ) -> None:
         self.states = _States(outliers)
+        self.conversations = Conversations(index)
         # This replica's leases, those that take no engine slot included.
         self.local_leases: Counter[Endpoint] = Counter()
         self._fleet = fleet
@@ -60,6 +63,7 @@ class LoadTracker:
             opened.on_pod = OpenRequest(request, pod, opened.placed_at, matched, uncached)
             self.states[pod].open(opened.on_pod, next(self._turns))
         self.states[server].open(opened, next(self._turns))
+        self.conversations.open(opened)
         self._outliers.record_open(opened.on_pod or opened)
         return opened
 
@@ -70,12 +74,18 @@ class LoadTracker:
             self.states[opened.on_pod.server].first_token(opened.on_pod, self._clock())
         self._outliers.record_answer(opened.on_pod or opened)
 
-    def close(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float = 0) -> None:
+    def close(
+        self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float = 0, usage: Usage | None = None
+    ) -> None:
+        """`usage` is the server's own count, if it gave one."""
         now = self._clock()
         prefix = opened.request.prefix()
         state = self.states[opened.server]
         state.close(opened, now)
         self._index.close(prefix)
+        self.conversations.close(opened, now)
+        if usage:
+            self._index.correct(opened, usage)
         if not opened.has_started and verdict in PROMPT_UNREAD:
             self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
         self._index.trim(opened.server)
@@ -101,7 +111,7 @@ class LoadTracker:
         state = self.states[endpoint.server]
         state.observe(load)
         if load and load.cache_tokens:
-            self._index.caches[endpoint.server].max_tokens = load.cache_tokens
+            self._index.caches[endpoint.server].size.state(load.cache_tokens)
         if endpoint.pod:
             return
         for rank in endpoint.ranks:
@@ -115,7 +125,7 @@ class LoadTracker:
         """Takes blocks from another replica's snapshot, as older than all that we know."""
         cache = self._index.caches[server]
         cache.add_as_oldest(blocks)
-        cache.max_tokens = max_tokens
+        cache.size.tokens = max_tokens
         self._index.trim(server)
 
     def on_capacity_freed(self, callback: Callable[[], None]) -> None:
@@ -133,12 +143,14 @@ class LoadTracker:
         for endpoint in present:
             if not endpoint.fresh_load(now):
                 self.states[endpoint.server].observe(None)
+        self.conversations.tick(now)
         known = self.states.keys() | self._index.caches.keys()
         absent = known - {endpoint.server for endpoint in present}
         self._absent_since = {server: self._absent_since.get(server, now) for server in absent}
         for server, since in self._absent_since.items():
             if now - since > KEEP_ABSENT_SECONDS and not self.states[server].requests:
                 del self.states[server]
+                self.conversations.forget(server)
                 self._index.forget(server)
                 self._outliers.forget(server)
 

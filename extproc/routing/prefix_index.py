@@ -4,13 +4,23 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice, repeat
+from secrets import randbits
 
+from extproc.domain.values import Usage
 from extproc.fleet.endpoint import without_rank
+from extproc.routing.cache_size import CacheSize
+from extproc.routing.open_request import OpenRequest
 from extproc.routing.prefix import Prefix
 
-DEFAULT_CACHE_TOKENS = 500_000
 MAX_INDEX_BLOCKS = 500_000
 MAX_SERVER_BLOCKS = 32_768
+# Within this share of a prompt, our estimate is as good as the server's count.
+SIZE_TOLERANCE = 0.05
+# Hits may differ by this much with no fault in the index, since the engine's blocks are not ours.
+HIT_TOLERANCE = 0.1
+HIT_TOLERANCE_TOKENS = 64
+# Tokens that no hash names are entered in about so many lumps for each fill of the cache.
+UNNAMED_LUMPS = 128
 
 
 class PrefixCache:
@@ -20,10 +30,11 @@ class PrefixCache:
     """
 
     def __init__(self) -> None:
-        self.max_tokens = DEFAULT_CACHE_TOKENS
+        self.size = CacheSize()
         self.tokens = 0
         # Tokens by block, the oldest first. Unlike an OrderedDict, the garbage collector never walks this.
         self.blocks: dict[int, int] = {}
+        self._unnamed_tokens = 0
 
     def match(self, tail_first: list[int]) -> int:
         """How many of a prompt's blocks are here."""
@@ -36,6 +47,14 @@ class PrefixCache:
         sizes = prefix.block_tokens()
         self.blocks.update(zip(reversed(prefix.blocks), reversed(sizes), strict=True))
         self.tokens += sum(sizes)
+
+    def add_unnamed(self, tokens: int) -> None:
+        """Counts tokens that push others out and that we cannot match: output, and the ends of prompts."""
+        self._unnamed_tokens += tokens
+        if self._unnamed_tokens * UNNAMED_LUMPS >= self.size.tokens:
+            self.blocks[randbits(64)] = self._unnamed_tokens
+            self.tokens += self._unnamed_tokens
+            self._unnamed_tokens = 0
 
     def add_as_oldest(self, blocks: dict[int, int]) -> None:
         unknown = {block: tokens for block, tokens in blocks.items() if block not in self.blocks}
@@ -51,7 +70,7 @@ class PrefixCache:
 
     def trim(self, max_blocks: int) -> None:
         """Evicts the oldest blocks until both bounds hold."""
-        excess_tokens = self.tokens - self.max_tokens
+        excess_tokens = self.tokens - self.size.tokens
         excess_blocks = len(self.blocks) - max_blocks
         if excess_tokens <= 0 and excess_blocks <= 0:
             return
@@ -63,7 +82,9 @@ class PrefixCache:
             count += 1
         # And a few more, because finding a dict's first entry steps over all those deleted before it.
         count = max(count, excess_blocks) + len(self.blocks) // 128
-        self.remove(list(islice(self.blocks, count)))
+        evicted = list(islice(self.blocks, count))
+        self.remove(evicted)
+        self.size.note_evicted(evicted, max_blocks)
 
 
 class PrefixIndex:
@@ -121,6 +142,27 @@ class PrefixIndex:
             count = counts.pop(block)
             if count > 1:
                 counts[block] = count - 1
+
+    def correct(self, opened: OpenRequest, usage: Usage) -> None:
+        """Takes a server's own counts of a request: its prompt's size, its output and its cache hits."""
+        request = opened.request
+        prefix = request.prefix()
+        cache = self.caches[opened.server]
+        scale = usage.input / max(1, request.prompt_tokens)
+        if abs(scale - 1) > SIZE_TOLERANCE:
+            prefix = Prefix(prefix.blocks, prefix.tokens_per_byte * scale)
+            cache.add(prefix)
+        cache.add_unnamed(usage.total - prefix.tokens_in(len(prefix.blocks)))
+        # Behind a long queue, a prompt may have been evicted after it was matched.
+        if usage.cached_input is None or not prefix.blocks or opened.tokens_ahead * 4 > cache.size.tokens:
+            return
+        surplus = min(usage.cached_input, usage.input) - prefix.tokens_in(opened.matched_blocks)
+        if abs(surplus) < HIT_TOLERANCE * usage.input + HIT_TOLERANCE_TOKENS:
+            return
+        if surplus > 0:
+            cache.size.grow(surplus, prefix.blocks[opened.matched_blocks :], cache.tokens)
+        else:
+            cache.size.shrink(-surplus, cache.tokens)
 
     def trim(self, server: str) -> None:
         """Cuts a server's part down to the size of its cache.

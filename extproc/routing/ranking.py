@@ -16,11 +16,12 @@ class Rank(IntEnum):
 
     OPEN = 0
     OVER_RAMP_SHARE = 1
-    BACKING_OFF = 2
+    NO_CACHE_ROOM = 2  # this conversation would evict others
+    BACKING_OFF = 3
     # An engine's own queue makes it full only to batch lines: a live request may do best to wait where its
     # prefix is.
-    FULL = 3
-    OUT = 4
+    FULL = 4
+    OUT = 5
 
 
 class Scored(NamedTuple):

@@ -1,10 +1,11 @@
 """What routing is told about a request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.prefix import Prefix, hash_prompt
+from extproc.formats.volatile import without_volatile_bytes
+from extproc.routing.prefix import Ending, Prefix, hash_prompt
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,10 +43,11 @@ class RoutingRequest:
             for each in (endpoint.ranks if endpoint.engine in self.ranked_engines else ()) or (endpoint,)
         ]
 
-    def prefix(self) -> Prefix:
-        """Hashes the prompt on first use, and lets go of its bytes."""
+    def prefix(self, earlier: Mapping[int, Ending] = {}) -> Prefix:
+        """Hashes the prompt on first use, and lets go of its bytes. `earlier` matters only then."""
         if self.hashed_prompt is None:
-            self.hashed_prompt = hash_prompt(self.prompt, self.prompt_tokens, self.model, self.cache_salt)
+            parts = without_volatile_bytes(self.prompt)
+            self.hashed_prompt = hash_prompt(parts, self.prompt_tokens, self.model, self.cache_salt, earlier)
             self.prompt = ()
             self.cache_salt = b""
         return self.hashed_prompt

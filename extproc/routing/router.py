@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import chain, compress, islice
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
 from extproc.routing.availability import is_available
+from extproc.routing.cache_room import CacheRoom
 from extproc.routing.endpoint_state import EndpointState
 from extproc.routing.health import Problem, State
 from extproc.routing.lease import Lease
@@ -58,6 +59,7 @@ class Router:
         self.index = PrefixIndex()
         self.outliers = OutlierDetector(fleet, self.index)
         self.load = LoadTracker(fleet, self.index, self.outliers, clock)
+        self.cache_room = CacheRoom(config, self.load, self.index, clock)
         self.watchdog = Watchdog(fleet, self.load, self.outliers, clock)
         self._config = config
         self._fleet = fleet
@@ -75,9 +77,10 @@ class Router:
             candidates = [request.pinned_to]
             reason = "stored response"
         candidates = request.with_ranks(candidates)
+        crowded = self.cache_room.servers_to_avoid(request, candidates)
         choice = Choice(request, candidates, self.load.states, self.index, self.clock())
         policy = POLICIES[settings.policy](choice)
-        ranking = best_first(policy, self._ranker(choice))
+        ranking = best_first(policy, self._ranker(choice, crowded))
         leaders = list(islice(ranking, CANDIDATES_SHOWN))
         shown = tuple([_describe(scored, choice, policy) for scored in leaders])
         winner = candidates[leaders[0].at]
@@ -164,7 +167,7 @@ class Router:
             turned_away=health.turned_away,
         )
 
-    def _ranker(self, choice: Choice) -> Callable[[int], Rank]:
+    def _ranker(self, choice: Choice, crowded: Container[str]) -> Callable[[int], Rank]:
         request = choice.request
         now = choice.now
         cap = self._config.current.admission.max_requests_per_endpoint
@@ -186,6 +189,8 @@ class Router:
                     return Rank.FULL
                 if health.is_backing_off(request.tenant, state.last_placed_at, now):
                     return Rank.BACKING_OFF
+            if choice.endpoints[at].server in crowded:
+                return Rank.NO_CACHE_ROOM
             if now >= health.ramp_until:
                 return Rank.OPEN
             if busiest is None:

@@ -52,7 +52,8 @@ class SplitPlanner:
         end. One that would take over `max_seconds` is not begun.
         """
         settings, prefillers = self.pools[decode.endpoint.pool]
-        request = replace(decode.request, stream=shows_end, pinned_to=None)
+        prompt = decode.request.prefix().without_ending()  # a conversation is counted on its decoder alone
+        request = replace(decode.request, stream=shows_end, pinned_to=None, hashed_prompt=prompt)
         candidates = [
             each
             for each in prefillers

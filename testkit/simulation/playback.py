@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
@@ -23,6 +24,10 @@ class Flight:
     call: Call
     arrived_at: float
     first_token_at: float | None = None
+    ended_at: float = math.inf
+    cached_tokens: int = 0
+    refusals: int = 0
+    retry_after: Callable[[float], None] = lambda seconds: None  # for a policy that refuses it
     on_first_token: Callable[[], None] = lambda: None
     on_end: Callable[[bool], None] = lambda succeeded: None
     prefiller: "Pod | None" = None  # a policy that splits it sets these two
@@ -65,6 +70,7 @@ class Simulation:
     ) -> None:
         random.seed(seed)
         self.now = 0.0
+        self.flights: list[Flight] = []
         self._policy = policy(lambda: self.now)
         self._pods: list[Pod] = []
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -79,9 +85,9 @@ class Simulation:
             self._at(call.at, partial(self._arrive, call, call.at))
         self._at(0, self._tick)
 
-    def run(self) -> Result:
+    def run(self, seconds: float = math.inf) -> Result:
         due = attrgetter("engine.due")
-        while self._unfinished:
+        while self._unfinished and self.now < seconds:
             soonest = min(self._pods, key=due, default=None)
             if soonest and soonest.engine.due <= self._events[0][0]:
                 self.now = soonest.engine.due
@@ -115,7 +121,15 @@ class Simulation:
 
     def _arrive(self, call: Call, arrived_at: float, first_token_at: float | None = None) -> None:
         flight = Flight(call, arrived_at, first_token_at)
-        self._policy.route(flight, partial(self._send, flight))
+        self.flights.append(flight)
+        route = partial(self._policy.route, flight, partial(self._send, flight))
+
+        def retry_after(seconds: float) -> None:
+            flight.refusals += 1
+            self._at(self.now + seconds, route)
+
+        flight.retry_after = retry_after
+        route()
 
     def _send(self, flight: Flight, pod: Pod) -> None:
         """A prefiller makes one token, and the decoder then fetches the prompt's blocks."""
@@ -146,6 +160,8 @@ class Simulation:
             self._durations.append(self.now - flight.arrived_at)
             self._prompt_tokens += call.prompt_tokens
             self._cached_tokens += job.cached_tokens
+            flight.ended_at = self.now
+            flight.cached_tokens = job.cached_tokens
             flight.on_end(True)
             if call.follow_up:
                 at = self.now + call.follow_up.at

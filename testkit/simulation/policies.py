@@ -28,12 +28,12 @@ _REQUEST = Request(id="", received_at=0, method="POST", path="", operation="chat
 
 
 class Production:
-    """Drives the router and the admission queue as the sidecar does, with the default settings."""
+    """Drives the router and the admission queue as the sidecar does, by default with the default settings."""
 
     ranked_engines: tuple[str, ...] = ()
 
-    def __init__(self, clock: Clock) -> None:
-        config = LiveConfig(Config())
+    def __init__(self, clock: Clock, settings: Config | None = None) -> None:
+        config = LiveConfig(settings or Config())
         self._clock, self._fleet = clock, Fleet()
         self._router = Router(config, self._fleet, clock)
         self._admission = Admission(config, self._router)
@@ -61,6 +61,9 @@ class Production:
         ticket = self._admission.submit(request, lambda: self._candidates)
 
         def forward() -> None:
+            if ticket.refusal:
+                flight.retry_after(float(ticket.refusal.headers["retry-after"]))
+                return
             lease, queued = ticket.lease, self._clock() - arrived_at
             assert lease is not None
 
@@ -71,7 +74,9 @@ class Production:
                     result="ok" if succeeded else "server_error",
                     status=200,
                     model="",
-                    usage=Usage(call.prompt_tokens, call.output_tokens),
+                    usage=Usage(call.prompt_tokens, call.output_tokens, flight.cached_tokens)
+                    if succeeded
+                    else None,
                     duration=self._clock() - arrived_at,
                     queued=queued,
                     first_token=max(0, began - arrived_at) if began else None,
@@ -81,7 +86,7 @@ class Production:
             flight.on_first_token, flight.on_end = lease.first_token, release
             self._send(flight, lease, send)
 
-        if ticket.lease:
+        if ticket.lease or ticket.refusal:
             forward()
         else:
             ticket.on_decided = forward

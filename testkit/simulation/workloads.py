@@ -23,6 +23,7 @@ class Call:
     output_tokens: int
     stream: bool = True
     follow_up: "Call | None" = None
+    is_agent: bool = False
 
     @property
     def whole_blocks(self) -> Sequence[int]:

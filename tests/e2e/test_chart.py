@@ -110,6 +110,9 @@ def told_by_the_chart(chart):
     "values",
     [
         {},
+        {"admission": {"protectCache": True}},
+        {"admission": {"protectCache": True, "maxCacheWaitSeconds": 1000.5}},
+        {"admission": {"protectCache": True, "maxCacheWaitSeconds": 0}},
         {"admission": {"maxWaitSeconds": 120}, "requests": {"maxBodyBytes": 100_000_000}},
         {"tenants": [{"name": "acme", "keys": [KEY]}]},
         {"tenants": [{"name": "a"}, {"name": "default", "limits": [LIMIT]}]},

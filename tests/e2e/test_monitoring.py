@@ -102,6 +102,10 @@ HOURS = {
         {"extproc_queue_overflows_total": RISING},
         {"extproc_queue_overflows_total": "0x57 9x2"},
     ),
+    "ExtprocShortOfCache": (
+        {'extproc_cache_shortage_turns_total{pool="a",action="confined"}': "0x39 1+1x20"},
+        {'extproc_cache_shortage_turns_total{pool="a",action="confined"}': "0x49 1+1x10"},
+    ),
     "ExtprocUsageEstimated": (tokens(reported=80, estimated=20), tokens(reported=95, estimated=5)),
     "ExtprocDown": (
         {

@@ -35,7 +35,8 @@ requests:
   maxBodyBytes: 33554432  # also Envoy's request buffer
   # allowEngineFields: [lora_path]  # engine controls that tenants may send; see docs/engine-controls.md
 admission:
-  maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer than this or any pool's wake
+  maxWaitSeconds: 30      # Envoy's message timeout is 10 s longer than the longest wait, a pool's wake included
+  # protectCache: true    # cold conversations wait for room in a cache; see docs/agents.md
 grpc:
   transport: grpcio       # nghttp2 takes less CPU; see docs/performance.md
 drain:

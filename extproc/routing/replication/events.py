@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from extproc.domain.values import Usage
 from extproc.fleet.endpoint import EngineLoad
-from extproc.routing.prefix import Prefix
+from extproc.routing.prefix import Ending, Prefix
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import ResponseOwner
 from extproc.routing.verdict import Verdict
@@ -36,6 +37,16 @@ class _Event(Struct, frozen=True, array_like=True, gc=False):
 class WirePrefix(Struct, frozen=True, array_like=True, gc=False):
     blocks: list[int] = []
     tokens_per_byte: float = 0
+    ending: tuple[int, int, int] | None = None  # its offset, its digest and the blocks continued
+
+    @classmethod
+    def of(cls, prefix: Prefix) -> Self:
+        ending = prefix.ending
+        fields = (ending.offset, ending.digest, ending.continued_blocks) if ending else None
+        return cls(prefix.blocks, prefix.tokens_per_byte, fields)
+
+    def prefix(self) -> Prefix:
+        return Prefix(self.blocks, self.tokens_per_byte, Ending(*self.ending) if self.ending else None)
 
 
 class RequestOpened(_Event, frozen=True, tag="Placed"):
@@ -53,11 +64,10 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
 
     @classmethod
     def of(cls, id: int, endpoint_key: str, request: RoutingRequest, rank: int | None = None) -> Self:
-        prefix = request.prefix()
         return cls(
             id=id,
             endpoint_key=endpoint_key,
-            prefix=WirePrefix(prefix.blocks, prefix.tokens_per_byte),
+            prefix=WirePrefix.of(request.prefix()),
             prompt_tokens=request.prompt_tokens,
             model=request.model,
             tenant=request.tenant,
@@ -70,7 +80,7 @@ class RequestOpened(_Event, frozen=True, tag="Placed"):
 
     def request(self) -> RoutingRequest:
         return RoutingRequest(
-            hashed_prompt=Prefix(self.prefix.blocks, self.prefix.tokens_per_byte),
+            hashed_prompt=self.prefix.prefix(),
             prompt_tokens=self.prompt_tokens,
             model=self.model,
             tenant=self.tenant,
@@ -90,10 +100,15 @@ class RequestClosed(_Event, frozen=True, tag="Finished"):
     basic_verdict: BasicVerdict = "unknown"
     seconds_per_token: float = 0  # 0 if not measured
     exact_verdict: str = ""  # a replica that does not know this one goes by the basic one
+    tokens: tuple[int, int, int | None] | None = None  # input, output and cached, as the server counted
 
     @classmethod
-    def of(cls, id: int, verdict: Verdict, seconds_per_token: float) -> Self:
-        return cls(id, _BASIC_VERDICTS.get(verdict, "unknown"), seconds_per_token, verdict.value)
+    def of(cls, id: int, verdict: Verdict, seconds_per_token: float, usage: Usage | None) -> Self:
+        tokens = (usage.input, usage.output, usage.cached_input) if usage else None
+        return cls(id, _BASIC_VERDICTS.get(verdict, "unknown"), seconds_per_token, verdict.value, tokens)
+
+    def usage(self) -> Usage | None:
+        return Usage(*self.tokens) if self.tokens else None
 
     def verdict(self) -> Verdict:
         return _VERDICTS_BY_VALUE.get(self.exact_verdict) or _VERDICTS_BY_VALUE[self.basic_verdict]

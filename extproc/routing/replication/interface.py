@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from extproc.domain.values import Usage
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.routing.open_request import OpenRequest
 from extproc.routing.verdict import Verdict
@@ -25,7 +26,9 @@ class Replication:
     def request_started(self, opened: OpenRequest) -> None:
         pass
 
-    def request_closed(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float) -> None:
+    def request_closed(
+        self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float, usage: Usage | None
+    ) -> None:
         pass
 
     def response_stored(self, response_id: str, owner: "ResponseOwner") -> None:

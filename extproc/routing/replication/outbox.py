@@ -8,6 +8,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from extproc.domain.membership import Membership
+from extproc.domain.values import Usage
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.routing.open_request import OpenRequest
 from extproc.routing.replication import events
@@ -61,8 +62,11 @@ class Outbox(Replication):
     def request_started(self, opened: OpenRequest) -> None:
         self._publish(events.RequestStarted(self.open_requests[opened].id))
 
-    def request_closed(self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float) -> None:
-        self._publish(events.RequestClosed.of(self.open_requests.pop(opened).id, verdict, seconds_per_token))
+    def request_closed(
+        self, opened: OpenRequest, verdict: Verdict, seconds_per_token: float, usage: Usage | None
+    ) -> None:
+        id = self.open_requests.pop(opened).id
+        self._publish(events.RequestClosed.of(id, verdict, seconds_per_token, usage))
 
     def response_stored(self, response_id: str, owner: ResponseOwner) -> None:
         # The client may name this response to another replica as soon as it has the reply.

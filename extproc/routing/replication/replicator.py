@@ -179,7 +179,9 @@ class Replicator:
             case events.RequestStarted() if event.id in open_requests:
                 load.first_token(open_requests[event.id])
             case events.RequestClosed() if event.id in open_requests:
-                load.close(open_requests.pop(event.id), event.verdict(), event.seconds_per_token)
+                load.close(
+                    open_requests.pop(event.id), event.verdict(), event.seconds_per_token, event.usage()
+                )
             case events.ResponsesStored():
                 for response_id, owner in event.owners.items():
                     self._router.responses.learn(response_id, owner.owner())

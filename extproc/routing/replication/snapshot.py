@@ -41,5 +41,5 @@ def snapshot_parts(router: Router, fleet: Fleet, outbox: Outbox, seconds: float)
         blocks = list(cache.blocks.items())
         for end in range(len(blocks), 0, -BLOCKS_PER_MESSAGE):  # the newest first
             part = dict(blocks[max(0, end - BLOCKS_PER_MESSAGE) : end])
-            yield [events.BlocksCached(endpoint.key, cache.max_tokens, part)]
+            yield [events.BlocksCached(endpoint.key, cache.size.tokens, part)]
     yield [events.SnapshotEnds()]

@@ -13,31 +13,10 @@ from extproc.routing.replication import outbox
 from extproc.routing.replication.events import Event, RequestClosed
 from extproc.routing.stored_responses import ResponseOwner
 from extproc.routing.verdict import Verdict
-from testkit.routing import Clock, Replica, Rig, outcome, text
+from testkit.routing import Rig, Wire, outcome, text
 
 HISTORY = text("history", 40_000)
 OWNER = ResponseOwner("acme", "pool/a/a", "pool")
-
-
-class Wire:
-    def __init__(self):
-        self.clock, self.replicas, self.sent = Clock(), [], []
-        self.is_lost = lambda sender, receiver: False
-
-    def join(self, names="abc", **config):
-        rig = Replica(f"replica-{len(self.sent)}-{len(self.replicas)}", names, self.clock, **config)
-        self.replicas.append(rig)
-        return rig
-
-    def run(self, seconds=0.1):
-        for _ in range(round(seconds / 0.05)):
-            self.clock.now += 0.05
-            for sender in self.replicas:
-                sender.peers = [each.replica for each in self.replicas if each is not sender]
-                self.sent.append(sender.replicator.next_message())
-                for receiver in self.replicas:
-                    if not self.is_lost(sender, receiver):
-                        receiver.replicator.receive(self.sent[-1])
 
 
 def test_a_replica_sees_anothers_load_cache_and_responses_and_no_prompt_text_travels():
@@ -103,7 +82,7 @@ def test_a_replica_that_cannot_reach_a_pod_takes_it_from_no_other():
 
 @pytest.mark.parametrize("verdict", Verdict)
 def test_every_verdict_travels_beside_one_that_release_1_knows(verdict):
-    event = RequestClosed.of(1, verdict, 0)
+    event = RequestClosed.of(1, verdict, 0, None)
     assert event.basic_verdict in ("succeeded", "failed", "refused", "unknown")
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(event), type=Event).verdict() is verdict
 

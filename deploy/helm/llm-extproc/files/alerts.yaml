@@ -133,6 +133,14 @@ groups:
           summary: The model servers are full, and requests overflow the sidecar's queue.
           runbook_url: docs/runbook.md#extprocqueueoverflowing
 
+      - alert: ExtprocShortOfCache
+        expr: sum by (namespace, job, pool) (rate(extproc_cache_shortage_turns_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Live conversations outgrow the caches of pool {{ $labels.pool }}, so some wait long for each turn.
+          runbook_url: docs/runbook.md#extprocshortofcache
+
       - alert: ExtprocUsageEstimated
         expr: |
           sum by (namespace, job, model) (rate(extproc_tokens_total{type=~"input|output", source="estimated"}[15m]))

@@ -3,6 +3,9 @@
 {{/* The longest that a request may wait in the sidecar, in whole seconds. */}}
 {{- define "extproc.longestHold" -}}
 {{- $hold := ceil .Values.admission.maxWaitSeconds -}}
+{{- if .Values.admission.protectCache -}}
+  {{- $hold = max $hold (ceil (dig "maxCacheWaitSeconds" 60 .Values.admission)) -}}
+{{- end -}}
 {{- range .Values.pools }}{{ if kindIs "map" .wake -}}
   {{- $hold = max $hold (ceil (.wake.maxWaitSeconds | default 300)) -}}
 {{- end }}{{ end -}}
