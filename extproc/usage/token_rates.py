@@ -52,6 +52,8 @@ _STARTS = {
 _START_RATES = [_STARTS[name].rate for name in PROMPT_FEATURES]
 _START_VARIANCES = [_STARTS[name].spread ** 2 for name in PROMPT_FEATURES]
 _FLOORS = [_STARTS[name].floor for name in PROMPT_FEATURES]
+# Media and tools vary as much between requests as between models, so a margin for them would never go.
+_SPREADS_FOR_MARGIN = [_STARTS[name].spread * (name in (*TEXT_FEATURES, "chats")) for name in PROMPT_FEATURES]
 
 MAX_FITS = 4096
 MAX_FITS_PER_TENANT = 32
@@ -84,14 +86,13 @@ class _SharedRates:
         self.seen = _START_RATES  # the median vote
         self.agreed = _START_RATES  # what most votes, and so at least two tenants, bear out
         self.floors = list(map(mul, _START_RATES, _FLOORS))
-        self.unknown_spreads = [_STARTS[name].spread for name in TEXT_FEATURES]  # 0 once a rate has a vote
+        self.unknown_spreads = list(_SPREADS_FOR_MARGIN)  # 0 once a rate has a vote
         self._votes: list[dict[str, float]] = [{} for _ in PROMPT_FEATURES]
 
     def vote(self, tenant: str, feature: int, rate: float) -> None:
         start = _START_RATES[feature]
         votes = self._votes[feature]
-        if feature < len(self.unknown_spreads):
-            self.unknown_spreads[feature] = 0
+        self.unknown_spreads[feature] = 0
         votes.pop(tenant, None)
         votes[tenant] = max(rate, start / 4)
         if len(votes) > MAX_VOTES:
@@ -177,7 +178,7 @@ class TokenRates:
         return self._estimate(tenant, model, size, shared.agreed, shared.floors)
 
     def doubt_in_tokens(self, model: str, size: PromptSize) -> float:
-        """The standard deviation that comes of kinds of text for which this model has had no count yet."""
+        """The standard deviation from a template and kinds of text that the model has not counted."""
         return math.hypot(*map(mul, self._shared.get(model, self._unlearned).unknown_spreads, size.counts))
 
     def learn(self, tenant: str, model: str, size: PromptSize, held: int, reported: int) -> None:

@@ -38,7 +38,7 @@ class Replica:
             return Attempt(None, retryable=True, retry_after=0.02)
         return AdmittedLine(None, None)
 
-    async def send(self, line, admitted):
+    async def send(self, line, admitted, is_cancelled):
         if self.busy_tries:
             self.busy_tries -= 1
             return Attempt(None, retryable=True)
