@@ -32,9 +32,10 @@ def _add_recorder(context: AppContext) -> None:
     help = "What the recorder holds, as counted against recorder.maxBytes."
     export_value(context.metrics, "extproc_recorder_bytes", help, lambda: recorder.size)
     replica = context.cluster.replica if context.cluster else ""
-    api = build_with_peers(
-        context, "recorder", partial(RecorderApi, context.config, context.catalog, recorder, replica)
+    build = partial(
+        RecorderApi, context.config, context.catalog, context.tenants, context.outcomes, recorder, replica
     )
+    api = build_with_peers(context, "recorder", build)
     context.admin.add_routes(api.routes())
 
 

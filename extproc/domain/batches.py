@@ -134,7 +134,8 @@ class BatchStore(Protocol):
 
     async def find(self, tenant: str, batch_id: str) -> Batch | None: ...
 
-    async def newest(self, tenant: str | None, page: Page) -> list[Batch]: ...
+    async def newest(self, tenant: str | None, page: Page, has_ended: bool | None = None) -> list[Batch]:
+        """None stands for every tenant, and for ended and unfinished batches alike."""
 
     async def start(self, batch_id: str) -> Batch: ...
 

@@ -100,6 +100,17 @@ class Body(Struct, frozen=True):
     is_event_stream: bool = False
 
 
+class OpenState(Struct, frozen=True, kw_only=True):
+    """Where a request stands that has not settled. The fields are as in `Outcome`."""
+
+    request: Request
+    pick: Pick | None
+    pool: str
+    endpoint: str
+    pod_names: Mapping[str, str]
+    wait_reason: str
+
+
 class Outcome(Struct, frozen=True, kw_only=True):
     """A settled request. Every request yields exactly one; metrics, ledger, recorder and log only read it."""
 
@@ -115,6 +126,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     pick: Pick | None = None
     pool: str = ""
     endpoint: str = ""  # the one that answered, which after a retry is not the pick
+    pod_names: Mapping[str, str] = {}  # by address, of that endpoint and the pick's candidates
+    wait_reason: str = ""  # why it was queued, if it was
     response_id: str = ""
     response_model: str = ""
     finish_reasons: tuple[str, ...] = ()

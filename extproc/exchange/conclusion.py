@@ -1,8 +1,8 @@
-"""Works out the `Outcome` of an exchange that has ended. It only reads the exchange."""
+"""Works out the `Outcome` of an exchange that has ended, or the state of an open one. It only reads."""
 
 from typing import TYPE_CHECKING
 
-from extproc.domain.values import Body, Outcome, Usage
+from extproc.domain.values import Body, OpenState, Outcome, Usage
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, Ending
 from extproc.exchange.final_usage import final_usage
@@ -31,6 +31,8 @@ def conclude(exchange: "Exchange", billing: Billing) -> Outcome:
         pick=lease.pick if lease else None,
         pool=exchange.placement.pool,
         endpoint=exchange.placement.address,
+        pod_names=exchange.placement.pod_names,
+        wait_reason=exchange.placement.wait_reason,
         response_id=parser.response_id if parser else "",
         response_model=parser.model if parser else "",
         finish_reasons=parser.finish_reasons_in_order() if parser else (),
@@ -54,6 +56,18 @@ def conclude_after_fault(exchange: "Exchange") -> Outcome:
         was_sent=exchange.forwarded_at is not None,
         counts_as_request=False,
         duration=exchange.clock() - exchange.arrived_at,
+    )
+
+
+def open_state(exchange: "Exchange") -> OpenState:
+    placement = exchange.placement
+    return OpenState(
+        request=exchange.request,
+        pick=placement.lease.pick if placement.lease else None,
+        pool=placement.pool,
+        endpoint=placement.address,
+        pod_names=placement.pod_names,
+        wait_reason=placement.wait_reason,
     )
 
 

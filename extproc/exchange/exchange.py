@@ -8,6 +8,7 @@ opened it then hands it the response, or a refusal, and settles it on every path
 
 from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum, auto
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Refusal, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
-from extproc.exchange.conclusion import conclude, conclude_after_fault
+from extproc.exchange.conclusion import conclude, conclude_after_fault, open_state
 from extproc.exchange.ending import DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline
 from extproc.exchange.estimate import Estimate
 from extproc.exchange.head import RequestHead
@@ -109,7 +110,7 @@ class Exchange:
         self._is_announced = False
         self._body_to_announce: bytes | None = None
         self.logged_prompt: Body | None = None
-        outcomes.expect()
+        outcomes.expect(self.request.id, partial(open_state, self))
 
     @property
     def model(self) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from extproc.domain.values import Outcome, Request
+from extproc.domain.values import OpenState, Outcome, Request
 from extproc.telemetry import Faults
 
 # Outcomes are read in small groups, after their requests: the same code run in a row costs half the CPU.
@@ -19,11 +19,15 @@ class OutcomeBus:
     """Feeds metrics, ledger, recorder, log and traces. Each reader runs once for every request."""
 
     def __init__(self, faults: Faults) -> None:
-        self.open_requests = 0
         self._faults = faults
+        self._open: dict[str, Callable[[], OpenState]] = {}  # by the request's id
         self._arrival_readers: list[ArrivalReader] = []
         self._outcome_readers: list[OutcomeReader] = []
         self._unread: list[Outcome] = []
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
 
     def subscribe(self, reader: OutcomeReader) -> None:
         self._outcome_readers.append(reader)
@@ -31,16 +35,21 @@ class OutcomeBus:
     def subscribe_to_arrivals(self, reader: ArrivalReader) -> None:
         self._arrival_readers.append(reader)
 
-    def expect(self) -> None:
+    def expect(self, request_id: str, read_state: Callable[[], OpenState]) -> None:
         """Counts a request as open, until its outcome is published."""
-        self.open_requests += 1
+        self._open[request_id] = read_state
+
+    def state_of(self, request_id: str) -> OpenState | None:
+        """None unless the request is open."""
+        read_state = self._open.get(request_id)
+        return read_state() if read_state else None
 
     def announce(self, request: Request, body: bytes | None) -> None:
         for reader in self._arrival_readers:
             self._faults.contain(reader, request, body)
 
     def publish(self, outcome: Outcome) -> None:
-        self.open_requests -= 1
+        del self._open[outcome.request.id]
         self._unread.append(outcome)
         if len(self._unread) == 1:
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.flush)

@@ -39,6 +39,7 @@ class Placement:
         self.prefill: RemotePrefill | None = None
         self.provider: Provider | None = None
         self.queued_seconds = 0.0
+        self.wait_reason = ""  # of its first wait
         self._fleet = fleet
         self._catalog = catalog
         self._router = router
@@ -57,6 +58,14 @@ class Placement:
     def address(self) -> str:
         """Of the server that answered, or else of the pick."""
         return self._served_by or (self.lease.endpoint.address if self.lease else "")
+
+    @property
+    def pod_names(self) -> dict[str, str]:
+        """By address, for those that the pick weighed too. Later, an address may be another pod's."""
+        if self.lease is None:
+            return {}
+        weighed = (self._fleet.at(candidate.endpoint) for candidate in self.lease.pick.candidates)
+        return {each.address: each.name for each in (*weighed, self.lease.endpoint) if each}
 
     @property
     def progress(self) -> Progress:
@@ -146,6 +155,7 @@ class Placement:
     async def _wait(self, ticket: Ticket, moves_on: Callable[[float], bool] | None) -> None:
         decided = asyncio.Event()
         ticket.on_decided = decided.set
+        self.wait_reason = self.wait_reason or ("full" if ticket.candidates() else "waking")
         since = self._router.clock() - self.queued_seconds
         try:
             while not decided.is_set():

@@ -64,8 +64,14 @@ class SqlBatches(Tables):
         return next(iter(rows.read_page(db, batches, Batch, Page(1), *wanted)), None)
 
     @reads
-    def newest(self, db: Connection, tenant: str | None, page: Page) -> list[Batch]:
-        return rows.read_page(db, batches, Batch, page, *([batches.c.tenant == tenant] if tenant else []))
+    def newest(
+        self, db: Connection, tenant: str | None, page: Page, has_ended: bool | None = None
+    ) -> list[Batch]:
+        where = [batches.c.tenant == storable(tenant)] if tenant else []
+        if has_ended is not None:
+            is_unfinished = batches.c.status.in_(RUNNABLE + STOPPING)
+            where.append(~is_unfinished if has_ended else is_unfinished)
+        return rows.read_page(db, batches, Batch, page, *where)
 
     @writes
     def start(self, db: Connection, batch_id: str) -> Batch:

@@ -68,6 +68,11 @@ class TenantDirectory:
         """Also finds an archived tenant, whose usage remains."""
         return self.index_of(tenant_id).tenants.get(tenant_id)
 
+    def name_of(self, tenant_id: str) -> str:
+        """One that is not declared, or no longer, goes by its id."""
+        tenant = self.tenant(tenant_id)
+        return tenant.name if tenant else tenant_id
+
     def tenants(self, include_archived: bool = False) -> list[TenantRecord]:
         stored = (each for each in self._from_store.tenants.values() if not self.is_in_config(each.id))
         everyone = chain(self._from_config.tenants.values(), stored)

@@ -15,6 +15,7 @@ def common_fields(request: Request, outcome: Outcome | None) -> dict[str, Any]:
         "requested_model": request.model,
         "model": outcome.model if outcome else request.served_model,
         "fallback_reason": request.fallback_reason,
+        "wait_reason": outcome and outcome.wait_reason,
         "stream": request.stream,
         "batch": request.batch,
         "parameters": request.parameters,

@@ -1,6 +1,5 @@
 """Keeps recent exchanges in memory. It only files values; `records.py` does the work when someone reads."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +12,7 @@ from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Request
 from extproc.fleet.catalog import Catalog
 from extproc.formats.excerpts import without_credentials, without_media
+from extproc.usage.holdings import Holdings
 
 # What a record without bodies counts against the byte budget.
 RECORD_BYTES = 4096
@@ -26,11 +26,12 @@ class RecordFilter(Struct, frozen=True, kw_only=True):
     model: str = ""  # an alias stands for its targets
     tenant: str = ""
     id: str = ""  # ours, or the client's x-request-id
+    text: str = ""  # part of any name, id or error, in any case
     state: State | None = None
 
     @property
     def is_model_only(self) -> bool:
-        return not (self.tenant or self.id or self.state)
+        return not (self.tenant or self.id or self.text or self.state)
 
 
 class Excerpt(Body, frozen=True):
@@ -53,23 +54,37 @@ class RecordedExchange:
     def size(self) -> int:
         return RECORD_BYTES + sum(len(body.data) for body in (self.prompt, self.reply) if body)
 
+    @property
+    def searched_text(self) -> str:
+        request = self.request
+        words = [request.id, request.client_request_id, request.tenant, request.model, self.model]
+        if outcome := self.outcome:
+            pod = outcome.pod_names.get(outcome.endpoint, "")
+            words += [outcome.error_type, outcome.error_code, outcome.pool, outcome.endpoint, pod]
+        return "\n".join(words).casefold()
+
 
 class Recorder:
     """Keeps the open requests, the last few of each model and the last failures, within a byte budget.
 
-    An entry lives while it is open, or is in its model's ring or in the ring of failures.
+    An entry lives while it is open, or is in its model's ring or among the failures. When the failures or the
+    budget are full, the tenant that holds most gives up its oldest.
     """
 
     def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
-        self.size = 0
         self._catalog = catalog
         self._config = config
         self._previous = config.current
-        self._entries: OrderedDict[str, RecordedExchange] = OrderedDict()  # by when they last changed
+        self._entries: dict[str, RecordedExchange] = {}
         self._rings: dict[str, dict[str, None]] = {}
-        self._failures: dict[str, None] = {}
+        self._failures = Holdings()
+        self._bytes = Holdings()
         self._open_size = 0
         config.subscribe(self._on_reload)
+
+    @property
+    def size(self) -> int:
+        return self._bytes.total
 
     def start(self, request: Request, body: bytes | None) -> None:
         settings = self._config.current.recorder
@@ -93,11 +108,11 @@ class Recorder:
                 entry.reply = self._excerpt(outcome.reply, config.recorder.max_bytes)
         self._add(entry)
         if outcome.result != "ok":
-            self._failures[key] = None
+            self._failures.add(key, outcome.request.tenant)
         if outcome.error_code != "model_not_found":  # a made-up name gets no ring
             self._rings.setdefault(entry.model, {})[key] = None
-            self._trim(self._rings[entry.model], config.recorder.per_model)
-        self._trim(self._failures, config.recorder.failures)
+            self._trim_ring(self._rings[entry.model])
+        self._trim_failures()
         self._keep_to_budget()
 
     def find(self, query: RecordFilter, limit: int) -> list[RecordedExchange]:
@@ -110,6 +125,7 @@ class Recorder:
 
     def _matcher(self, query: RecordFilter) -> Callable[[RecordedExchange], bool]:
         models = [target.full_name for target in self._catalog.expand(query.model)]
+        text = query.text.casefold()
 
         def matches(entry: RecordedExchange) -> bool:
             request = entry.request
@@ -127,6 +143,7 @@ class Recorder:
                 and (not query.model or entry.model in models or request.model == query.model)
                 and query.tenant in ("", request.tenant)
                 and query.id in ("", request.id, request.client_request_id)
+                and (not text or text in entry.searched_text)
             )
 
         return matches
@@ -142,29 +159,36 @@ class Recorder:
 
     def _add(self, entry: RecordedExchange) -> None:
         self._entries[entry.request.id] = entry
-        self._count(entry, entry.size)
-
-    def _count(self, entry: RecordedExchange, change: int) -> None:
-        self.size += change
+        self._bytes.add(entry.request.id, entry.request.tenant, entry.size)
         if entry.outcome is None:
-            self._open_size += change
+            self._open_size += entry.size
 
-    def _trim(self, ring: dict[str, None], length: int) -> None:
-        """Shortens a ring, and removes the entries that no other ring holds."""
-        while len(ring) > length:
+    def _trim_ring(self, ring: dict[str, None]) -> None:
+        while len(ring) > self._config.current.recorder.per_model:
             key = next(iter(ring))
             del ring[key]
-            if key not in self._failures and key not in self._rings.get(self._entries[key].model, ()):
-                self._remove_entry(key)
+            self._remove_unless_held(key)
+
+    def _trim_failures(self) -> None:
+        while self._failures.total > self._config.current.recorder.failures:
+            key = self._failures.first_to_go()
+            self._failures.discard(key)
+            self._remove_unless_held(key)
+
+    def _remove_unless_held(self, key: str) -> None:
+        if key not in self._failures and key not in self._rings.get(self._entries[key].model, ()):
+            self._remove_entry(key)
 
     def _keep_to_budget(self) -> None:
         while self.size > self._config.current.recorder.max_bytes:
-            self._remove_entry(next(iter(self._entries)))
+            self._remove_entry(self._bytes.first_to_go())
 
     def _remove_entry(self, key: str) -> RecordedExchange | None:
         if entry := self._entries.pop(key, None):
-            self._count(entry, -entry.size)
-            self._failures.pop(key, None)
+            if entry.outcome is None:
+                self._open_size -= entry.size
+            self._bytes.discard(key)
+            self._failures.discard(key)
             ring = self._rings.get(entry.model, {})
             ring.pop(key, None)
             if not ring:
@@ -192,8 +216,8 @@ class Recorder:
             )
         )
         for ring in list(self._rings.values()):
-            self._trim(ring, new.recorder.per_model)
-        self._trim(self._failures, new.recorder.failures)
+            self._trim_ring(ring)
+        self._trim_failures()
         self._keep_to_budget()
 
 

@@ -1,8 +1,10 @@
 """A recorded exchange as its reader sees it. Entries never change, so this may run on a thread."""
 
 import json
+import time
 from typing import Any
 
+from extproc.domain.values import OpenState, Outcome
 from extproc.formats.apis import DIALECTS
 from extproc.formats.excerpts import without_credentials, without_media
 from extproc.formats.reassembly import reassemble
@@ -11,10 +13,12 @@ from extproc.usage.recorder import Excerpt, RecordedExchange
 
 Record = dict[str, Any]
 BODY_FIELDS = ("request", "response", "error")
+_WHEREABOUTS = ("pick", "pool", "endpoint", "pod_names", "wait_reason")
 
 
-def to_record(entry: RecordedExchange, with_bodies: bool) -> Record:
-    request = entry.request
+def to_record(entry: RecordedExchange, with_bodies: bool, state: OpenState | None = None) -> Record:
+    """`state` is for a request that is still open."""
+    request = state.request if state else entry.request
     outcome = entry.outcome
     record: Record = {
         "id": request.id,
@@ -25,9 +29,10 @@ def to_record(entry: RecordedExchange, with_bodies: bool) -> Record:
         "request_bytes": request.body_bytes,
         "status_code": outcome and outcome.status,
         "error_type": outcome and outcome.error_type,
-        "pick": outcome and outcome.pick,
+        **_whereabouts(outcome or state),
         "timings": {
             "received_at": request.received_at,
+            "open_seconds": None if outcome else time.time() - request.received_at,
             "queued_seconds": outcome and outcome.queued,
             "first_token_seconds": outcome and outcome.first_token,
             "duration_seconds": outcome and outcome.duration,
@@ -47,6 +52,10 @@ def to_record(entry: RecordedExchange, with_bodies: bool) -> Record:
         text, record["response_truncated"] = _show(entry.reply, data)
         record |= {"error" if outcome.status >= 400 else "response": text, "response_bytes": entry.reply.size}
     return record
+
+
+def _whereabouts(known: Outcome | OpenState | None) -> Record:
+    return {name: known and getattr(known, name) for name in _WHEREABOUTS}
 
 
 def _show(body: Excerpt, data: bytes) -> tuple[str, bool]:

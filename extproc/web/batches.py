@@ -104,7 +104,14 @@ class BatchesApi:
 
     async def of_all_tenants(self, request: web.Request) -> web.Response:
         """Lists every tenant's batches, for the admin listener."""
-        return await self._list(request, None, lambda batch: _described(batch) | {"tenant": batch.tenant})
+
+        def describe(batch: Batch) -> Json:
+            owner = {"tenant": batch.tenant, "tenant_name": self._directory.name_of(batch.tenant)}
+            return _described(batch) | owner
+
+        state = query.choice(request, "state", ("unfinished", "ended"))
+        has_ended = state == "ended" if state else None
+        return await self._list(request, request.query.get("tenant"), describe, has_ended)
 
     async def get(self, request: web.Request) -> web.Response:
         return web.json_response(_described(await self._named_in(request)))
@@ -120,10 +127,14 @@ class BatchesApi:
         return web.json_response(_described(batch))
 
     async def _list(
-        self, request: web.Request, tenant: str | None, describe: Callable[[Batch], Json]
+        self,
+        request: web.Request,
+        tenant: str | None,
+        describe: Callable[[Batch], Json],
+        has_ended: bool | None = None,
     ) -> web.Response:
         limit = query.integer(request, "limit", 20, 1, 100)
-        found = await self._store.newest(tenant, Page(limit + 1, request.query.get("after", "")))
+        found = await self._store.newest(tenant, Page(limit + 1, request.query.get("after", "")), has_ended)
         return await list_reply(found, limit, describe)
 
     async def _named_in(self, request: web.Request) -> Batch:

@@ -9,8 +9,10 @@ from msgspec import Meta, Struct
 
 from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
-from extproc.domain.values import Refusal
+from extproc.domain.values import OpenState, Refusal
+from extproc.exchange.outcomes import OutcomeBus
 from extproc.fleet.catalog import Catalog
+from extproc.tenants.directory import TenantDirectory
 from extproc.usage.recorder import RecordedExchange, Recorder, RecordFilter
 from extproc.usage.records import BODY_FIELDS, Record, to_record
 from extproc.web.replies import json_page
@@ -45,11 +47,20 @@ class RecorderApi:
     """Lists and clears the records of every replica."""
 
     def __init__(
-        self, config: LiveConfig, catalog: Catalog, recorder: Recorder, replica: str, ask_others: AskOthers
+        self,
+        config: LiveConfig,
+        catalog: Catalog,
+        tenants: TenantDirectory,
+        outcomes: OutcomeBus,
+        recorder: Recorder,
+        replica: str,
+        ask_others: AskOthers,
     ) -> None:
         self._ask_others = ask_others
         self._config = config
         self._catalog = catalog
+        self._tenants = tenants
+        self._outcomes = outcomes
         self._recorder = recorder
         self._replica = replica
 
@@ -71,18 +82,23 @@ class RecorderApi:
     async def _get(self, request: web.Request) -> web.Response:
         search = _read_search(request)
         if search.is_model_only and not search.model:
-            raise Refusal(400, "model_required", "Name a `model`, or search by `tenant`, `id` or `state`.")
+            raise Refusal(
+                400, "model_required", "Name a `model`, or search by `tenant`, `id`, `text` or `state`."
+            )
         answers, unreachable = await self._ask_all(Question(search))
         records = [record for answer in answers for record in answer.records]
         records = sorted(records, key=lambda record: record["timings"]["received_at"])[-self._limit(search) :]
         if search.is_model_only and not records:
             note = f" {len(unreachable)} of the replicas did not answer." if unreachable else ""
             raise Refusal(404, "no_records", f"There are no records of `{search.model[:100]}`.{note}")
+        for record in records:
+            record["tenant_name"] = self._tenants.name_of(record["tenant"])
         page = {
             "model": search.model or None,
             "count": len(records),
             "config": self._describe(search.model) if search.model else None,
             "records": records,
+            "currency": self._config.current.currency,
             "unreachable_replicas": unreachable,
         }
         return json_page(page)
@@ -106,10 +122,13 @@ class RecorderApi:
         if question.clear:
             return Answer(cleared=self._recorder.clear(search.model))
 
-        def show(entries: list[RecordedExchange]) -> list[Record]:
-            return [to_record(entry, search.bodies) | {"replica": self._replica} for entry in entries]
+        def show(found: list[tuple[RecordedExchange, OpenState | None]]) -> list[Record]:
+            replica = {"replica": self._replica}
+            return [to_record(entry, search.bodies, state) | replica for entry, state in found]
 
-        return Answer(await asyncio.to_thread(show, self._recorder.find(search, self._limit(search))))
+        entries = self._recorder.find(search, self._limit(search))
+        found = [(entry, self._outcomes.state_of(entry.request.id)) for entry in entries]
+        return Answer(await asyncio.to_thread(show, found))
 
     def _limit(self, search: Search) -> int:
         per_model = self._config.current.recorder.per_model
