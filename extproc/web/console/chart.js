@@ -2,20 +2,23 @@
 
 import { h } from "./dom.js";
 
-const WIDTH = 310, HEIGHT = 124, LEFT = 48, TOP = 10, BOTTOM = 104;
+const WIDTH = 310, HEIGHT = 124, TOP = 10, BOTTOM = 104;
+const CHARACTER_WIDTH = 7, LABEL_GAP = 6;
 
 // A series is {name, colour, values}, with a value for each time. NaN is a gap.
-export function chart({ title, headline, format, stacked, ceiling, times, timeLabel, series }) {
+export function chart({ title, headline, format, axisFormat = format, stacked, ceiling, times, timeLabel, series }) {
   const valuesAt = (index) => series.map(({ values }) => values[index] || 0);
   const heightAt = (index) => (stacked ? sum(valuesAt(index)) : Math.max(...valuesAt(index)));
   const top = ceiling ?? roundUp(Math.max(...times.map((_, index) => heightAt(index))));
-  const step = (WIDTH - LEFT) / times.length;
-  const x = (index) => LEFT + index * step;
+  const ticks = top ? [0, top / 2, top] : [0];
+  const left = LABEL_GAP + CHARACTER_WIDTH * Math.max(3, ...ticks.map((value) => axisFormat(value).length));
+  const step = (WIDTH - left) / times.length;
+  const x = (index) => left + index * step;
   const y = (value) => BOTTOM - ((BOTTOM - TOP) * value) / (top || 1);
 
-  const grid = (top ? [0, top / 2, top] : [0]).map((value) => [
-    h("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
-    h("text", { x: LEFT - 6, y: y(value) + 3, "text-anchor": "end" }, format(value)),
+  const grid = ticks.map((value) => [
+    h("line", { x1: left, x2: WIDTH, y1: y(value), y2: y(value) }),
+    h("text", { x: left - LABEL_GAP, y: y(value) + 3, "text-anchor": "end" }, axisFormat(value)),
   ]);
   const bars = ({ values }, position) => values.map((value, index) => {
     const upper = y(sum(valuesAt(index).slice(0, position + 1)));
@@ -36,7 +39,7 @@ export function chart({ title, headline, format, stacked, ceiling, times, timeLa
     h("figcaption", {}, title, h("strong", {}, headline)),
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${title} over time` },
       h("g", {}, grid),
-      h("text", { x: LEFT, y: HEIGHT - 5 }, timeLabel(times[0])),
+      h("text", { x: left, y: HEIGHT - 5 }, timeLabel(times[0])),
       h("text", { x: WIDTH, y: HEIGHT - 5, "text-anchor": "end" }, "now"),
       h("g", {}, columns),
       h("g", { "pointer-events": "none" },

@@ -1,13 +1,14 @@
 // Builds the page from nodes. Strings only ever become text or attribute values, never markup.
 
 const SVG_TAGS = new Set(["svg", "g", "rect", "line", "path", "text", "title"]);
+const isGiven = (value) => value != null && value !== false;
 
 export function h(tag, attributes = {}, ...children) {
   const node = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  for (const [name, value] of Object.entries(attributes)) if (isGiven(value)) node.setAttribute(name, value);
+  node.append(...children.flat(Infinity).filter(isGiven));
   return node;
 }
 
@@ -38,16 +39,25 @@ function patch(present, wanted) {
 }
 
 export const notice = (text, tone = "") => h("p", { class: `notice ${tone}` }, text);
+export const note = (text, tone = "dim") => h("p", { class: `note ${tone}` }, text);
 export const badge = (text, tone) => h("span", { class: `badge ${tone}` }, text);
+export const card = (...content) => h("div", { class: "card" }, content);
+export const link = (href, ...content) => h("a", { href }, content);
+export const aside = (text) => h("small", {}, text);
 
-// A column is [heading, cell(row), class]. `attributesOf(row)` is for the row's element.
+export function facts(values) {
+  const given = Object.entries(values).filter(([, value]) => value);
+  return h("dl", { class: "card" }, given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+}
+
+export const numberColumn = (title, valueOf, format) =>
+  ({ title, cell: (row) => format(valueOf(row)), sortBy: valueOf, kind: "number" });
+
+// A column is {title, cell(row), kind}, where `kind` is a class. `attributesOf(row)` is for the row's element.
 export function table(columns, rows, attributesOf = () => ({})) {
-  const headings = columns.map(([heading, , kind = ""]) => h("th", { class: kind, scope: "col" }, heading));
-  const cellsOf = (row) => columns.map(([, cell, kind = ""]) => {
-    const content = cell(row);
-    const mayBeCut = typeof content === "string" && content.length > 30;
-    return h("td", { class: kind, ...(mayBeCut && { title: content }) }, content);
-  });
+  const headings = columns.map(({ title, heading, kind, order }) =>
+    h("th", { class: kind, scope: "col", "aria-sort": order }, heading ?? title));
+  const cellsOf = (row) => columns.map(({ title, cell, kind }) => h("td", { class: kind, "data-title": title }, cell(row)));
   const lines = rows.map((row) => h("tr", attributesOf(row), cellsOf(row)));
   return h("table", {}, h("thead", {}, h("tr", {}, headings)), h("tbody", {}, lines));
 }

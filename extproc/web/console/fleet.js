@@ -1,60 +1,137 @@
-// The summary in the top bar, the pools' pods, and the batches.
+// The summary in the top bar, and the pools, their pods and the providers.
 
-import { badge, h, notice, table } from "./dom.js";
-import { count, percent, plural } from "./format.js";
+import { sum } from "./chart.js";
+import { aside, badge, card, h, link, notice, numberColumn, table } from "./dom.js";
+import { count, percent, plural, words } from "./format.js";
+import { byName, listing } from "./listing.js";
+import { linkTo } from "./view.js";
 
-const BATCH_TONES = { completed: "good", failed: "bad", expired: "warn", cancelled: "dim", cancelling: "warn" };
+const POOL_ROWS = 6;
+const MODELS_SHOWN = 3;
+const CONDITIONS = ["unreachable", "sick", "sound"];
+const WHY = new Map(Object.entries({
+  unreachable: "Nothing takes a connection at its address.",
+  silent: "It takes requests and does not answer them.",
+  resetting: "It breaks off its replies.",
+  errors: "It answers with server errors.",
+  turning_away: "It turns requests away with 429 or 503.",
+  unknown_to_envoy: "Envoy does not know its address yet.",
+  asleep: "Its engine is asleep.",
+  slow: "It generates more slowly than its peers.",
+  ramping: "It is being eased in.",
+  cordoned: "It has been taken out of use.",
+}));
 
-export function summary({ endpoints, replicas, valkey_up, open_requests, queued_requests, config_ok }) {
+export function summary({ pools, providers, simulated, replicas, valkey_up, open_requests, queued_requests, config_ok }) {
+  const pods = (field) => sum(pools.map((pool) => pool[field]));
   const here = replicas > 1 ? " on this one" : "";
-  const facts = [plural(endpoints.length, "endpoint"), plural(replicas, "replica")];
+  const load = `${count(open_requests)} open, ${count(queued_requests)} queued${here}`;
+  const alarm = (number, text, tone) => number > 0 && link(linkTo({ tab: "fleet" }), badge(`${count(number)} ${text}`, tone));
   return [
-    h("span", { class: "dim" }, [...facts, `${open_requests} open, ${queued_requests} queued${here}`].join(" · ")),
-    endpoints.some((endpoint) => endpoint.simulated) && badge("Simulated model servers", "warn"),
-    valkey_up === false && badge("Valkey is unreachable", "bad"),
+    h("span", { class: "dim" }, [plural(pods("pods"), "pod"), plural(replicas, "replica"), load].join(" · ")),
+    alarm(pods("unreachable"), "unreachable", "bad"),
+    alarm(pods("sick"), "sick", "bad"),
+    alarm(pools.filter(isWaking).length, "waking", "warn"),
+    alarm(providers.filter(({ failing }) => failing.length).length, "provider failing", "bad"),
+    simulated && badge("Simulated model servers", "warn"),
+    valkey_up === false && badge("Valkey is unreachable: live figures and limits lack the other replicas", "bad"),
     !config_ok && badge("The config file did not reload: see the log", "bad"),
   ];
 }
 
-export function fleetPanel({ pools, endpoints }) {
+const isWaking = (pool) => pool.at_zero && pool.demand > 0;
+const troubleOf = (pool) => (pool.pods ? (pool.unreachable + pool.sick) / pool.pods : Number(!pool.at_zero || isWaking(pool)));
+
+export function poolsTable({ pools }, view) {
   if (!pools.length) return notice("There are no pools. Give --endpoint, or list pools in the config.");
-  const membersOf = (pool) => endpoints.filter((endpoint) => endpoint.pool === pool);
-  const empty = pools.filter((pool) => !membersOf(pool).length);
-  const columns = [
-    ["Pool", (endpoint) => endpoint.pool],
-    ["Pod", (endpoint) => h("span", { class: "id", title: endpoint.address }, endpoint.name || endpoint.address)],
-    ["Health", health],
-    ["Open", (endpoint) => count(endpoint.requests), "number"],
-    ["Waiting", (endpoint) => count(endpoint.waiting), "number"],
-    ["KV cache", cacheUse],
-    ["Models", (endpoint) => endpoint.models.join(", ") || "none listed"],
-  ];
-  return [
-    endpoints.length > 0 && table(columns, pools.flatMap(membersOf)),
-    empty.map((pool) => notice(`The pool ${pool} has no ready pod. \`extproc doctor\` can say why.`)),
-  ];
-}
-
-function health({ health: state, problem, cordoned, full, reports_load }) {
-  const words = new Set([state === "healthy" ? "" : state, problem.replaceAll("_", " ")].filter(Boolean));
-  if (words.size) return badge([...words].join(": "), state === "ejected" ? "bad" : "warn");
-  if (cordoned || full) return badge(cordoned ? "cordoned" : "full", "warn");
-  return reports_load ? badge("healthy", "good") : badge("no metrics", "dim");
-}
-
-function cacheUse({ cache_use: use }) {
-  return [use != null && h("progress", { value: use, "aria-label": "KV cache in use" }), percent(use)];
-}
-
-export function batchesPanel({ data }) {
-  if (!data.length) return notice("No batches yet. Tenants create them with POST /v1/batches.");
-  return data.map(({ id, tenant, status, request_counts: counts }) => {
-    const { total = 0, completed = 0, failed = 0 } = counts ?? {};
-    return h("div", { class: "batch" },
-      h("span", { class: "id" }, id),
-      h("span", { class: "number" }, badge(status.replace("_", " "), BATCH_TONES[status] ?? "series-0")),
-      h("progress", { value: completed + failed, max: total || 1, "aria-label": `Progress of ${id}` }),
-      h("span", { class: "dim" }, tenant),
-      h("span", { class: "dim" }, `${count(completed + failed)} of ${plural(total, "line")}`, failed > 0 && `, ${count(failed)} failed`));
+  const name = (pool) => link(linkTo({ tab: "fleet", pool: pool.name }), pool.name);
+  return listing({
+    name: "pools",
+    view,
+    rows: pools.toSorted((a, b) => troubleOf(b) - troubleOf(a)),
+    pageRows: POOL_ROWS,
+    attributesOf: (pool) => ({ class: pool.name === view.pool && "chosen" }),
+    columns: [
+      { title: "Pool", cell: name, sortBy: (pool) => pool.name, kind: "name" },
+      { title: "State", cell: poolState, kind: "text" },
+      numberColumn("Pods", (pool) => pool.pods, count),
+      numberColumn("Requests here", (pool) => pool.demand, count),
+    ],
   });
+}
+
+function poolState(pool) {
+  if (isWaking(pool)) return [badge("waking", "warn"), aside("It is wanted, and no pod is ready yet.")];
+  if (pool.at_zero) return badge("scaled to zero", "dim");
+  if (!pool.pods) return [badge("no ready pod", "bad"), aside("`extproc doctor` can say why.")];
+  if (!troubleOf(pool)) return badge("serving", "good");
+  return ["unreachable", "sick"].map((kind) => pool[kind] > 0 && badge(`${count(pool[kind])} ${kind}`, "bad"));
+}
+
+export function fleetPanel(fleet, view) {
+  const pods = fleet.endpoints.filter((pod) => !view.pool || pod.pool === view.pool);
+  const everyPool = link(linkTo({ ...view, pool: "", pods_page: "" }), "Show every pool");
+  return [
+    h("div", { class: "columns" }, card(poolsTable(fleet, view)), fleet.providers.length > 0 && card(providersTable(fleet))),
+    h("h3", {}, view.pool ? [`Pods of ${view.pool} `, everyPool] : "Pods"),
+    card(pods.length ? podsTable(pods, view) : notice("No pod is ready.")),
+  ];
+}
+
+function providersTable({ providers }) {
+  const state = ({ failing }) =>
+    (failing.length ? [badge("failing", "bad"), aside(failing.join(", "))] : badge("not failing", "good"));
+  return table([
+    { title: "Provider", cell: ({ name, host }) => [name, aside(host)], kind: "name" },
+    { title: "State", cell: state, kind: "text" },
+    { title: "Models", cell: ({ models }) => models.join(", ") || "in no alias", kind: "text" },
+  ], providers);
+}
+
+function podsTable(pods, view) {
+  const urgency = (pod) => CONDITIONS.indexOf(pod.condition) * 2 + !(pod.problem || pod.cordoned);
+  const name = (pod) => [h("span", { class: "id" }, pod.name), pod.name !== pod.address && aside(pod.address)];
+  return listing({
+    name: "pods",
+    view,
+    rows: pods.toSorted((a, b) => urgency(a) - urgency(b) || a.pool.localeCompare(b.pool) || byName(a, b)),
+    wordsOf: (pod) => [pod.name, pod.address, pod.pool, healthOf(pod).text, ...pod.models],
+    columns: [
+      { title: "Pod", cell: name, sortBy: (pod) => pod.name, kind: "name" },
+      { title: "Pool", cell: (pod) => pod.pool, sortBy: (pod) => pod.pool, kind: "text" },
+      { title: "Health", cell: health, sortBy: urgency, kind: "text" },
+      numberColumn("Open", (pod) => pod.requests, count),
+      numberColumn("Waiting", (pod) => pod.waiting, count),
+      numberColumn("KV cache", (pod) => pod.cache_use, cacheUse),
+      { title: "Models", cell: (pod) => models(pod, view), kind: "text long" },
+    ],
+  });
+}
+
+function healthOf({ condition, health: state, problem, cordoned, full, reports_load }) {
+  if (condition === "unreachable") {
+    const why = problem === "unreachable" ? WHY.get(problem) : "It does not answer probes.";
+    return { text: "unreachable", tone: "bad", why };
+  }
+  const signs = [...new Set([state === "healthy" ? "" : state, problem, cordoned ? "cordoned" : ""])].filter(Boolean);
+  if (signs.length) {
+    const why = signs.flatMap((sign) => WHY.get(sign) ?? []).join(" ");
+    return { text: signs.map(words).join(": "), tone: condition === "sick" ? "bad" : "warn", why };
+  }
+  if (full) return { text: "full", tone: "warn" };
+  return reports_load ? { text: "healthy", tone: "good" } : { text: "up, no metrics", tone: "dim" };
+}
+
+function health(pod) {
+  const { text, tone, why } = healthOf(pod);
+  return [badge(text, tone), why != null && aside(`${why}${pod.is_out ? " It gets only what no other pod can take." : ""}`)];
+}
+
+const cacheUse = (use) => [use != null && h("progress", { value: use, "aria-label": "KV cache in use" }), percent(use)];
+
+// Of a pod with many adapters, those that were searched for come first.
+function models({ models: names }, { search = "" }) {
+  const isSought = (name) => name.toLowerCase().includes(search.trim().toLowerCase());
+  const shown = names.toSorted((a, b) => isSought(b) - isSought(a)).slice(0, MODELS_SHOWN);
+  return [shown.join(", ") || "none listed", names.length > shown.length && aside(`and ${count(names.length - shown.length)} more`)];
 }

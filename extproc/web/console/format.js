@@ -5,7 +5,8 @@ const threeDigits = { maximumSignificantDigits: 3 };
 
 export const count = orDash((value) => Math.round(value).toLocaleString("en"));
 export const compact = orDash((value) => value.toLocaleString("en", { notation: "compact", ...threeDigits }));
-export const percent = orDash((value) => `${Math.round(value * 100)}%`);
+// Only what is whole reads 100%.
+export const percent = orDash((value) => `${value < 1 ? Math.min(99, Math.round(value * 100)) : count(value * 100)}%`);
 export const seconds = orDash((value) =>
   value < 1 ? `${Math.round(value * 1000)} ms` : `${value.toLocaleString("en", threeDigits)} s`);
 
@@ -14,7 +15,13 @@ export const money = orDash((nanos, currency) => {
   return (nanos / 1e9).toLocaleString("en", { style: "currency", currency, ...digits });
 });
 
+export const compactMoney = orDash((nanos, currency) =>
+  (nanos / 1e9).toLocaleString("en", { style: "currency", currency, notation: "compact", ...threeDigits }));
+
 const dateOf = (time) => new Date(time * 1000);
 export const clock = (time) => dateOf(time).toLocaleTimeString("en", { hourCycle: "h23" });
 export const day = (time) => dateOf(time).toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });
+export const moment = (time) => dateOf(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+export const isoMinute = (time) => dateOf(time).toISOString().slice(0, 16);
+export const words = (code) => code.replaceAll("_", " ");
 export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;

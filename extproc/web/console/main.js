@@ -1,122 +1,122 @@
-// Asks for the token where one is needed, and keeps each panel fresh.
+// Says what each panel asks for and when, and connects the page's controls.
 
-import { notice, show } from "./dom.js";
-import { batchesPanel, fleetPanel, summary } from "./fleet.js";
-import { requestDetail, requestsPanel } from "./requests.js";
+import { changeLimit, issueKey, makeTenant, revokeKey } from "./actions.js";
+import { urlOf, useToken } from "./api.js";
+import { batchesPanel } from "./batches.js";
+import { fleetPanel, poolsTable, summary } from "./fleet.js";
+import { Panel } from "./panel.js";
+import { requestPanel } from "./request.js";
+import { limitOf, requestsPanel } from "./requests.js";
+import { fullestPanel, tenantPanel, tenantsPanel } from "./tenants.js";
 import { usagePanel } from "./usage.js";
+import { changeFilter, currentView, linkTo } from "./view.js";
 
-const REFRESH_MS = 1500;
-const LEDGER_REFRESH_MS = 20000;
-const TIMEOUT_MS = 15000;
+const LIVE_MS = 2000;
+const TENANTS_MS = 4000;
+const LEDGER_MS = 20000;
+const SUMMARY_TIMEOUT_MS = 5000;
+const BATCH_ROWS = 10;
 
 const $ = (selector) => document.querySelector(selector);
-const optionsOf = (form) => Object.fromEntries([...new FormData($(form))].map(([name, value]) => [name, value.trim()]));
-let currency = "usd";
-let listed = [];
+const all = (selector) => document.querySelectorAll(selector);
+const onTab = (tab, url) => (view) => view.tab === tab && url(view);
 
-async function get(path, query = {}) {
-  const token = sessionStorage.getItem("token");
-  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
-    headers: token ? { authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
-  if (reply.ok) return reply.json();
-  if (reply.status === 401 && token === sessionStorage.getItem("token")) askForToken(token);
-  const message = (await reply.json().catch(() => null))?.error?.message ?? `The sidecar answered ${reply.status}.`;
-  throw Object.assign(new Error(message), { status: reply.status });
+const top = new Panel("#summary", { url: () => "console/summary", draw: summary, timeoutMs: SUMMARY_TIMEOUT_MS, isCheap: true });
+const tenant = new Panel("#tenant", {
+  url: onTab("tenants", (view) => view.tenant && `console/tenants/${encodeURIComponent(view.tenant)}`),
+  draw: tenantPanel,
+  everyMs: () => TENANTS_MS,
+});
+const requests = new Panel("#requests", {
+  url: onTab("requests", (view) => urlOf("requests", {
+    text: view.search?.trim(), tenant: view.tenant?.trim(), state: view.state ?? "all", limit: limitOf(view), bodies: "false",
+  })),
+  draw: requestsPanel,
+  isHeld: () => $("#request").open || $("#requests tbody:hover, #requests tbody :focus-visible"),
+  isCheap: true,
+});
+const panels = [
+  top,
+  tenant,
+  requests,
+  new Panel("#usage", {
+    url: onTab("overview", ({ by, span }) => urlOf("console/usage", { by, span })),
+    draw: usagePanel,
+    everyMs: ({ span = "live" }) => (span === "live" ? LIVE_MS : LEDGER_MS),
+  }),
+  new Panel("#fullest", { url: onTab("overview", () => "console/tenants"), draw: fullestPanel, everyMs: () => TENANTS_MS }),
+  new Panel("#pools", { url: onTab("overview", () => "console/summary"), draw: poolsTable, isCheap: true }),
+  new Panel("#tenants", { url: onTab("tenants", (view) => !view.tenant && "console/tenants"), draw: tenantsPanel, everyMs: () => TENANTS_MS }),
+  new Panel("#fleet", { url: onTab("fleet", () => "console/fleet"), draw: fleetPanel, isCheap: true }),
+  ...["unfinished", "ended"].map((state) => new Panel(`#${state}`, {
+    url: onTab("batches", (view) => urlOf("batches", { state, tenant: view.tenant?.trim(), after: view[`${state}_page`], limit: BATCH_ROWS })),
+    draw: (page, view) => batchesPanel(state, page, view),
+    isCheap: true,
+  })),
+  new Panel("#detail", {
+    url: onTab("requests", (view) => view.request && urlOf("requests", { id: view.request })),
+    draw: (page, { request: id }) => requestPanel(page, id, requests.answer?.records.find((record) => record.id === id)),
+    isHeld: (page) => page && !page.records.some((record) => record.outcome === "open"),
+    isCheap: true,
+  }),
+];
+
+function showView() {
+  const view = currentView();
+  const screen = view.tab === "tenants" && view.tenant ? "tenant" : view.tab;
+  for (const part of all("[data-screen]")) part.hidden = part.dataset.screen !== screen;
+  for (const tab of all("nav a")) tab.ariaCurrent = tab.hash === linkTo({ tab: view.tab }) ? "page" : null;
+  for (const input of all("main input")) {
+    const value = view[input.name];
+    if (input.type === "radio") input.checked = value == null ? input.defaultChecked : input.value === value;
+    else if (input.value !== (value ?? "")) input.value = value ?? "";
+  }
+  $("#detail-title").textContent = view.request ?? "";
+  if (view.tab === "requests" && view.request && $("#sign-in").hidden) $("#request").showModal();
+  else $("#request").close();
+  for (const panel of panels) panel.followView();
 }
 
-function askForToken(refused) {
-  sessionStorage.removeItem("token");
-  if (refused) $("#token-trouble").textContent = "That token was not accepted.";
-  $("dialog").close();
-  $("main").hidden = $("#summary").hidden = $("#trouble").hidden = true;
-  $("#sign-in").hidden = false;
+function askForToken(isAsking) {
+  $("#sign-in").hidden = !isAsking;
+  for (const part of all("main, nav, #summary, #pause")) part.hidden = isAsking;
+  for (const dialog of all("dialog")) dialog.close();
+}
+
+addEventListener("hashchange", showView);
+addEventListener("tenantchange", () => tenant.refresh());
+addEventListener("unauthorised", ({ detail }) => {
+  if (detail.hadToken) $("#token-trouble").textContent = "That token was not accepted.";
+  askForToken(true);
   $("#token").focus();
-}
-
-// Gives a function that refreshes the panel at once. An answer that a later question has overtaken is dropped.
-function panel(selector, load, { every = () => REFRESH_MS, isHeld = () => false } = {}) {
-  let timer, latest = 0;
-  async function refresh() {
-    const mine = ++latest;
-    clearTimeout(timer);
-    const content = await load().catch((error) => {
-      if (error.status) return notice(error.message, error.status === 404 ? "" : "bad");
-      return $(selector).hasChildNodes() ? null : notice("No answer yet.");
-    });
-    if (mine !== latest) return;
-    if (content) show($(selector), content);
-    timer = setTimeout(tick, every());
-  }
-  function tick() {
-    const paused = document.hidden || !$("#sign-in").hidden || $("#pause").ariaPressed === "true";
-    if (paused || isHeld()) timer = setTimeout(tick, REFRESH_MS);
-    else refresh();
-  }
-  return refresh;
-}
-
-const refreshFleet = panel("#fleet", async () => {
-  const state = await get("console/fleet").catch((error) => {
-    $("#trouble").textContent = error.status ? error.message : "The sidecar does not answer. Trying again.";
-    $("#trouble").hidden = error.status === 401;
-    throw error;
-  });
-  currency = state.currency;
-  $("#trouble").hidden = true;
-  $("main").hidden = $("#summary").hidden = false;
-  show($("#summary"), summary(state));
-  return fleetPanel(state);
 });
-
-const refreshUsage = panel("#usage", async () => {
-  const options = optionsOf("#usage-options");
-  return usagePanel(await get("console/usage", options), options);
-}, { every: () => (optionsOf("#usage-options").span === "live" ? REFRESH_MS : LEDGER_REFRESH_MS) });
-
-const refreshRequests = panel("#requests", async () => {
-  const options = optionsOf("#request-options");
-  const page = await get("requests", { ...options, limit: 50, bodies: false });
-  listed = page.records;
-  return requestsPanel(page, options);
-}, { isHeld: () => $("dialog").open || $("#requests tbody:hover, #requests tbody :focus-visible") });
-
-const refreshBatches = panel("#batches", async () => batchesPanel(await get("batches", { limit: 10 })));
-
-const refreshDetail = panel("#detail", async () => {
-  const id = $("#detail-title").textContent;
-  // A client may have given its own request the same id.
-  const isIt = (record) => record.id === id;
-  const record = (await get("requests", { id })).records.find(isIt);
-  $("#detail").dataset.outcome = record?.outcome;
-  if (record) return requestDetail(record, currency);
-  const gone = notice("Newer requests have pushed this one out of the recorder. recorder.perModel keeps more.");
-  return [gone, listed.filter(isIt).map((each) => requestDetail(each, currency, { hasBodies: false }))];
-}, { isHeld: () => !$("dialog").open || $("#detail").dataset.outcome !== "open" });
-
-function refreshAll() {
-  for (const refresh of [refreshFleet, refreshUsage, refreshRequests, refreshBatches]) refresh();
-}
-
-$("#requests").addEventListener("click", ({ target }) => {
-  const id = target.closest("[data-id]")?.dataset.id;
-  if (!id) return;
-  $("#detail-title").textContent = id;
-  $("#detail").replaceChildren();
-  $("dialog").showModal();
-  refreshDetail();
-});
+for (const form of all("form:not([method])")) form.addEventListener("submit", (event) => event.preventDefault());
 $("#sign-in").addEventListener("submit", () => {
-  sessionStorage.setItem("token", $("#token").value.trim());
+  useToken($("#token").value.trim());
   $("#sign-in").reset();
-  $("#sign-in").hidden = true;
-  refreshAll();
+  askForToken(false);
+  for (const panel of panels) panel.reload();
+  showView();
 });
-for (const form of document.querySelectorAll("form:not([method])")) {
-  form.addEventListener("submit", (event) => event.preventDefault());
-}
-$("#pause").addEventListener("click", ({ target }) => (target.ariaPressed = String(target.ariaPressed !== "true")));
-$("#usage-options").addEventListener("input", refreshUsage);
-$("#request-options").addEventListener("input", refreshRequests);
-refreshAll();
+$("#pause").addEventListener("click", ({ target }) => {
+  const isPaused = target.ariaPressed !== "true";
+  target.ariaPressed = String(isPaused);
+  $("#paused").hidden = !isPaused;
+});
+$("main").addEventListener("input", ({ target }) => {
+  changeFilter(target.name, target.value);
+  showView(); // now, and not with the event: no figure may stand under the new label even for a frame
+});
+$("#requests").addEventListener("click", ({ target }) => target.closest("a") || target.closest(".opens")?.querySelector("a").click());
+$("#request").addEventListener("close", () => {
+  if (!$("#request").open && $("#sign-in").hidden) location.replace(linkTo({ ...currentView(), request: "" }));
+});
+$("#make-tenant").addEventListener("click", () => makeTenant(top.answer?.currency ?? "the currency"));
+$("#tenant").addEventListener("click", ({ target: { dataset } }) => {
+  const shown = tenant.answer;
+  const key = shown?.keys.find(({ id }) => id === dataset.key);
+  if (dataset.action === "issue") issueKey(shown);
+  if (dataset.action === "revoke") revokeKey(shown, key);
+  if (dataset.action === "limit") changeLimit(shown, key, (key ?? shown).limits?.[dataset.limit]);
+});
+showView();

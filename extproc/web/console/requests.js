@@ -1,83 +1,62 @@
-// The list of recent requests, and one request in full.
+// The list of recent requests.
 
-import { conversation } from "./conversation.js";
-import { badge, h, notice, table } from "./dom.js";
-import { clock, count, money, plural, seconds } from "./format.js";
+import { aside, badge, h, link, note, notice, numberColumn } from "./dom.js";
+import { clock, count, seconds, words } from "./format.js";
+import { listing } from "./listing.js";
+import { linkTo } from "./view.js";
 
+const FEW = 200;
+const MOST = 1000;
 const TONES = { ok: "good", open: "series-0", server_error: "bad" };
 
-export function requestsPanel({ records, unreachable_replicas: silent }, { model, tenant, id, state }) {
-  const columns = [
-    ["Time", (record) => h("button", { "aria-label": `Open ${record.id}` }, clock(record.timestamp))],
-    ["Status", status],
-    ["Tenant", (record) => record.tenant],
-    ["Model", (record) => record.model || "–"],
-    ["Path", (record) => [record.url, record.batch && " (batch)"]],
-    ["Endpoint", (record) => record.endpoint || "–", "id"],
-    ["Input", (record) => count(record.usage?.input), "number"],
-    ["Output", (record) => count(record.usage?.output), "number"],
-    ["First token", (record) => seconds(record.timings.first_token_seconds), "number"],
-    ["Duration", (record) => seconds(record.timings.duration_seconds), "number"],
+export const limitOf = (view) => (view.most ? MOST : FEW);
+export const podName = (record, address) => record.pod_names?.[address] || address;
+export const durationOf = ({ timings }) => timings.duration_seconds ?? timings.open_seconds;
+export const missingReplicas = ({ unreachable_replicas: silent }) =>
+  h("div", {}, silent.length > 0 && note(`Partial: this lacks the records of ${silent.join(", ")}, which did not answer.`, "warn"));
+
+export function requestsPanel(page, view) {
+  const { records } = page;
+  const linkOf = (record) => linkTo({ ...view, request: record.id });
+  const time = (record) => h("a", { href: linkOf(record), "aria-label": `Open ${record.id}` }, clock(record.timestamp));
+  const model = (record) => [
+    record.model || "–",
+    record.fallback_reason ? aside(`fallback: ${words(record.fallback_reason)}`) : null,
   ];
-  const whyEmpty = model || tenant || id || state !== "all"
-    ? "No recorded request matches. Names and ids must be whole."
+  const columns = [
+    { title: "Time", cell: time, sortBy: (record) => record.timings.received_at },
+    { title: "Status", cell: (record) => [status(record), aside(errorOf(record))], sortBy: (record) => record.status_code, kind: "text" },
+    { title: "Tenant", cell: (record) => record.tenant_name, sortBy: (record) => record.tenant_name, kind: "text" },
+    { title: "Model", cell: model, sortBy: (record) => record.model, kind: "text long" },
+    { title: "Path", cell: (record) => [record.url, record.batch && " (batch)"], kind: "text long" },
+    { title: "Pod", cell: (record) => podName(record, record.endpoint) || record.pool || "–", kind: "text long id" },
+    numberColumn("Input", (record) => record.usage?.input, count),
+    numberColumn("Output", (record) => record.usage?.output, count),
+    numberColumn("First token", (record) => record.timings.first_token_seconds, seconds),
+    numberColumn("Duration", durationOf, seconds),
+  ];
+  const whyEmpty = view.search || view.tenant || (view.state ?? "all") !== "all"
+    ? "No recorded request matches. The recorder keeps only the latest of each model, and the latest failures."
     : "No requests yet. Send one through the gateway and it shows here.";
+  const rows = records.toReversed();
   return [
-    records.length ? table(columns, records.toReversed(), (record) => ({ "data-id": record.id })) : notice(whyEmpty),
-    silent.length > 0 && notice(`Missing the records of ${silent.join(", ")}: no answer.`, "bad"),
+    missingReplicas(page),
+    h("div", { class: "card" },
+      rows.length ? listing({ name: "requests", view, rows, columns, attributesOf: () => ({ class: "opens" }) }) : notice(whyEmpty)),
+    rows.length === limitOf(view) && note([
+      `These are the newest ${count(rows.length)} that match. `,
+      !view.most && link(linkTo({ ...view, most: "yes" }), `Show up to ${count(MOST)}`),
+    ]),
   ];
 }
 
-function status({ outcome, status_code: code, error_code: error }) {
-  const words = [code ?? "open", error !== String(code) && error?.replaceAll("_", " ")];
-  return badge(words.filter(Boolean).join(" "), TONES[outcome] ?? "warn");
+export function status({ outcome, status_code: code, endpoint, wait_reason: waitReason }) {
+  if (outcome === "open") return badge(waitReason && !endpoint ? "queued" : "open", TONES.open);
+  const hadBegun = outcome !== "ok" && code < 400;
+  const sequel = outcome === "aborted" ? ", then cut short" : ", then failed";
+  return badge(`${code}${hadBegun ? sequel : ""}${outcome === "rejected" ? " refused" : ""}`, TONES[outcome] ?? "warn");
 }
 
-export function requestDetail(record, currency, { hasBodies = true } = {}) {
-  const { usage, timings } = record;
-  return [
-    h("h3", {}, `${record.method} ${record.url}`),
-    facts({
-      "Status": status(record),
-      "Tenant": record.tenant,
-      "Model": record.model || "–",
-      "Asked for": record.requested_model || "–",
-      [usage?.source === "estimated" ? "Input tokens (estimated)" : "Input tokens"]: count(usage?.input),
-      "Of those, cached": count(usage?.cached_input),
-      "Output tokens": count(usage?.output),
-      "Cost": money(record.cost_nanos, currency),
-      "Arrived": clock(record.timestamp),
-      "Queued": seconds(timings.queued_seconds),
-      "First token": seconds(timings.first_token_seconds),
-      "Duration": seconds(timings.duration_seconds),
-    }),
-    h("h3", {}, "Why this pod"),
-    whyThisPod(record),
-    hasBodies && [h("h3", {}, "Conversation"), conversation(record)],
-  ];
-}
-
-function facts(values) {
-  const pairs = Object.entries(values).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)));
-  return h("dl", { class: "card" }, pairs);
-}
-
-function whyThisPod({ pick, endpoint, outcome }) {
-  if (!pick) return h("p", { class: "dim" }, outcome === "open" ? "This shows when the request ends." : "No pod was picked.");
-  const terms = [...new Set(pick.candidates.flatMap((candidate) => Object.keys(candidate.terms)))];
-  const columns = [
-    ["Endpoint", (candidate) => candidate.endpoint, "id"],
-    ["Cached tokens", (candidate) => count(candidate.matched_tokens), "number"],
-    ...terms.map((term) => [term, (candidate) => count(candidate.terms[term] ?? 0), "number"]),
-    ["Cost", (candidate) => h("b", {}, count(candidate.cost)), "number"],
-  ];
-  const mark = (candidate) => ({ class: candidate.endpoint === pick.endpoint ? "chosen" : "" });
-  return [
-    h("p", {},
-      `${pick.endpoint} was picked from ${plural(pick.considered, "endpoint")} (${pick.reason}). `,
-      pick.prompt_tokens > 0 && `It was thought to hold ${count(pick.matched_tokens)} of about ${count(pick.prompt_tokens)} prompt tokens. `,
-      pick.candidates.length > 1 && "The lowest cost wins, among pods that are fit to take the request. ",
-      endpoint !== pick.endpoint && h("b", {}, `In the end ${endpoint} answered.`)),
-    pick.candidates.length > 0 && h("div", { class: "card" }, table(columns, pick.candidates, mark)),
-  ];
+function errorOf({ error_type: type, error_code: code, status_code: statusCode }) {
+  return [...new Set([type, code])].filter((each) => each && each !== String(statusCode)).join(": ");
 }
