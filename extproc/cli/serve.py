@@ -111,6 +111,7 @@ def demo(
     listen: Listen = None,
     admin_listen: AdminListen = None,
     admin_token: AdminToken = None,
+    data_dir: DataDir = None,
     once: Annotated[bool, typer.Option("--once", help="Stop after showing the counts.")] = False,
 ) -> None:
     """Run `up` with simulated model servers and sample traffic."""
@@ -118,7 +119,7 @@ def demo(
     from extproc.local.demo import demo as run_demo
 
     with plain_errors(), tempfile.TemporaryDirectory(prefix="extproc-demo-") as directory:
-        overrides = _overrides(context) | _UNDER_UP | {"dataDir": directory}
+        overrides = {"dataDir": directory} | _overrides(context) | _UNDER_UP
         process.run(run_demo(overrides, configure_logs("warning"), once))
 
 

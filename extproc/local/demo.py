@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-import random
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+from itertools import chain
 from typing import Any
 
 import aiohttp
@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from extproc.config import LiveConfig, load_config
-from extproc.local.demo_traffic import ALIAS, LARGE, SMALL, TENANTS, Traffic, key_of
+from extproc.local.demo_traffic import ALIAS, BROKEN, LARGE, PREVIEW, SMALL, TENANTS, Traffic, key_of
 from extproc.local.simulated import SimulatedServer
 from extproc.local.up import up
 from extproc.telemetry import LogWriter
@@ -22,18 +22,24 @@ from extproc.tenants.records import key_digest
 
 FIRST_REQUESTS = 40
 SENDERS = 3
-FAILURE_RATE = 0.02
 
-_LIMITS = {"support": [{"spend": 100, "per": "day"}], "trial": [{"requests": 20, "per": "minute"}]}
+_LIMITS = {
+    "support": [{"spend": 500, "per": "day"}],
+    "search": [{"tokens": 30_000, "per": "minute"}],
+    "trial": [{"spend": 0.05, "per": "hour"}],  # it fills in a few minutes
+}
 _SETTINGS = {
-    "models": [{"name": ALIAS, "targets": [{"model": LARGE, "weight": 3}, {"model": SMALL}]}],
+    "models": [
+        {"name": ALIAS, "targets": [{"model": LARGE, "weight": 3}, {"model": SMALL}]},
+        {"name": PREVIEW, "targets": [{"model": BROKEN}], "fallbacks": [{"model": LARGE}]},
+    ],
     "tenants": [
         {"name": name, "keys": [f"sha256:{key_digest(key_of(name))}"], "limits": _LIMITS.get(name, [])}
         for name in TENANTS
     ],
     "prices": [
         {"model": LARGE, "input": 5, "cachedInput": 1, "output": 20},
-        {"model": SMALL, "input": 1, "output": 4},
+        {"model": "*", "input": 1, "output": 4},
     ],
     "batches": {"maxConcurrentLines": 2},  # slow enough to watch
     "recorder": {"perModel": 200},  # time to open one before it goes
@@ -41,11 +47,11 @@ _SETTINGS = {
 }
 
 
-class _UnreliableServer(SimulatedServer):
-    """A simulated server that fails some sample requests, so that there are failures to look at."""
+class _BrokenServer(SimulatedServer):
+    """A simulated server that answers its probes and fails its requests, so that there is a sick pod."""
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        if TENANTS.get(request.headers.get("x-extproc-tenant", "")) and random.random() < FAILURE_RATE:
+        if request.method == "POST":
             error = {"message": "A simulated failure.", "type": "server_error", "code": "simulated_failure"}
             return web.json_response({"error": error}, status=500)
         return await super().handle(request)
@@ -53,16 +59,16 @@ class _UnreliableServer(SimulatedServer):
 
 async def demo(overrides: dict[str, Any], logs: LogWriter, once: bool) -> None:
     """Sends a first round of samples, prints their counts, and unless `once` goes on sending."""
-    large = [_UnreliableServer([LARGE], first_token, 0.012) for first_token in (0.07, 0.09, 0.12)]
-    small = [_UnreliableServer([SMALL], 0.03, 0.005)]
+    servers = {
+        LARGE: [SimulatedServer([LARGE], first_token, 0.012) for first_token in (0.07, 0.09, 0.12)],
+        SMALL: [SimulatedServer([SMALL], 0.03, 0.005)],
+        BROKEN: [_BrokenServer([BROKEN])],
+    }
     async with AsyncExitStack() as stack:
-        for server in large + small:
+        for server in chain(*servers.values()):
             await server.start()
             stack.push_async_callback(server.stop)
-        pools = [
-            {"name": LARGE, "endpoints": [server.address for server in large]},
-            {"name": SMALL, "endpoints": [server.address for server in small]},
-        ]
+        pools = [{"name": name, "endpoints": [each.address for each in servers[name]]} for name in servers]
         http = await stack.enter_async_context(aiohttp.ClientSession())
 
         async def show(gateway: str, admin: str) -> bool:
@@ -94,6 +100,7 @@ def _print_welcome(metrics: str, gateway: str, admin: str) -> None:
     key = f"Authorization: Bearer {key_of('you')}"
     print(
         f"\nTry it:\n  curl -N http://{gateway}/v1/chat/completions -H '{key}' -d '{body}'\n\n"
+        f"The tenant `trial` will use up its budget, {BROKEN} has a sick pod, and `{PREVIEW}` falls back.\n\n"
         f"Console: http://{admin}/\nMetrics: http://{admin}/metrics\nCtrl-C stops the demo.",
         flush=True,
     )

@@ -8,7 +8,11 @@ from typing import Any
 
 import aiohttp
 
-LARGE, SMALL, ALIAS = "simulated-large", "simulated-small", "chat"
+LARGE = "simulated-large"
+SMALL = "simulated-small"
+BROKEN = "simulated-broken"
+ALIAS = "chat"
+PREVIEW = "preview"  # an alias of the broken model, with a fallback
 # Each tenant's share of the traffic. The curl line has a tenant of its own, which no limit can stop.
 TENANTS = {"support": 6, "search": 3, "trial": 1, "analytics": 0, "you": 0}
 BATCH_LINES = 120
@@ -54,7 +58,8 @@ class Traffic:
 
     async def _send_sample(self) -> None:
         path = random.choices(("chat/completions", "messages", "responses", "embeddings"), (6, 2, 2, 1))[0]
-        body = _sample(path, stream=random.random() < 0.7)
+        model = random.choice((ALIAS, LARGE, SMALL, PREVIEW))
+        body = _sample(path, model, stream=random.random() < 0.7)
         tenant = random.choices(list(TENANTS), list(TENANTS.values()))[0]
         async with self._http.post(f"{self._url}/{path}", json=body, headers=_signed(tenant)) as reply:
             await reply.read()
@@ -63,7 +68,8 @@ class Traffic:
         line = {"method": "POST", "url": "/v1/chat/completions"}
         lines = (
             json.dumps(
-                line | {"custom_id": f"line-{number}", "body": _sample("chat/completions", stream=False)}
+                line
+                | {"custom_id": f"line-{number}", "body": _sample("chat/completions", ALIAS, stream=False)}
             )
             for number in range(BATCH_LINES)
         )
@@ -88,13 +94,13 @@ def _signed(tenant: str) -> dict[str, str]:
     return {"authorization": f"Bearer {key_of(tenant)}"}
 
 
-def _sample(path: str, stream: bool) -> dict[str, Any]:
+def _sample(path: str, model: str, stream: bool) -> dict[str, Any]:
     system = f"You are a patient {random.choice(_ROLES)}. {_HOUSE_RULES}"
     question = f"Ticket {random.randrange(10_000)}. " + " ".join(
         random.sample(_QUESTIONS, random.randint(1, 4))
     )
     user, length = {"role": "user", "content": question}, random.randint(8, 120)
-    common = {"model": random.choice((ALIAS, LARGE, SMALL)), "stream": stream}
+    common = {"model": model, "stream": stream}
     bodies: dict[str, dict[str, Any]] = {
         "chat/completions": {"messages": [{"role": "system", "content": system}, user], "max_tokens": length},
         "messages": {"system": system, "messages": [user], "max_tokens": length},
