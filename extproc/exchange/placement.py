@@ -64,8 +64,10 @@ class Placement:
         """By address, for those that the pick weighed too. Later, an address may be another pod's."""
         if self.lease is None:
             return {}
-        weighed = (self._fleet.at(candidate.endpoint) for candidate in self.lease.pick.candidates)
-        return {each.address: each.name for each in (*weighed, self.lease.endpoint) if each}
+        addresses = [self.address, *(candidate.endpoint for candidate in self.lease.pick.candidates)]
+        if self.prefill:
+            addresses.append(self.prefill.lease.endpoint.address)
+        return {pod.address: pod.name for pod in map(self._fleet.at, addresses) if pod}
 
     @property
     def progress(self) -> Progress:

@@ -67,6 +67,11 @@ class FleetView:
             "name": endpoint.name,
             "address": endpoint.address,
             "models": list(endpoint.models),
+            "role": endpoint.role,
+            "ranks": [
+                {"requests": rank.running, "waiting": rank.waiting, "cache_use": rank.cache_use}
+                for rank in (load.ranks if load else ())
+            ],
             "condition": _condition(endpoint, status),
             "health": status.health,
             "problem": status.problem,

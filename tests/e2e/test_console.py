@@ -22,10 +22,9 @@ from testkit.tenants import bearer, key_of, signed, tenant
 CHAT = "/v1/chat/completions"
 TOKEN = "sésame-芝麻"
 HOSTILE = '<img src=x onerror="document.title=1"><b>bold</b>'
+TWO_RANKS = b'vllm:num_requests_waiting{engine="0"} 0\nvllm:num_requests_waiting{engine="1"} 0\n'
 LONG_NAME = "some-organisation/a-very-long-model-name-70B-Instruct-FP8-dynamic-tuned-for-support"
 ARGUMENTS = '{"city":"\\u6771\\u4eac"}'
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +36,14 @@ def browser():
 @pytest.fixture(scope="module")
 def shared(run_for_module):
     pod = run_for_module(Pod(["m", HOSTILE]))
+    decoder, prefiller = (run_for_module(Pod(["long"])) for _ in range(2))
+    decoder.pages["/metrics"] = Script([TWO_RANKS], headers={})
     config = {
-        "pools": [pool(pod), pool(name="idle", models=["big"], wake={"maxWaitSeconds": 60})],
+        "pools": [
+            pool(pod),
+            pool(name="idle", models=["big"], wake={"maxWaitSeconds": 60}),
+            pool(decoder, name="pair", prefill={"endpoints": [prefiller.address], "when": "always"}),
+        ],
         "models": [{"name": "best", "targets": [{"model": "big"}], "fallbacks": [{"model": "m"}]}],
         "tenants": [
             *map(tenant, ("acme", "batcher", HOSTILE)),
@@ -233,7 +238,7 @@ def test_unfinished_batches_come_first_and_each_says_how_it_went(console, gatewa
         submit(client, ["not JSON"])
     ended = console.locator("#ended")
     expect(ended).to_contain_text("every line failed")
-    expect(ended).to_contain_text("failedLine 1: ")
+    expect(ended).to_contain_text("failedNo line is a valid request.")
     ended.get_by_text("Older").click()
     expect(ended).to_contain_text("batchercompleted3 of 3 lines")
 
@@ -323,6 +328,20 @@ def test_a_request_says_why_it_fell_back_and_its_link_opens_it_again(console, ga
     expect(console.locator("#summary")).to_contain_text("1 waking")
 
 
+def test_a_split_request_says_why_and_the_fleet_shows_roles_and_ranks(console, gateway):
+    dialog = open_request(console, gateway.http.post(CHAT, json=chat(model="long")))
+    expect(dialog).to_contain_text(re.compile(r"Its prompt went to [\d.:]+, because its pool always splits"))
+    console.keyboard.press("Escape")
+    go_to(console, "Fleet")
+    console.get_by_role("link", name="pair").click()
+    expect(console.locator("#fleet [data-title=Pool] small")).to_have_count(2)
+    decoder = console.locator("#fleet tbody tr", has_text="decodes")
+    decoder.get_by_text("2 ranks").click()
+    with console.expect_response("**/console/fleet"):
+        pass
+    expect(decoder.get_by_text("Rank 1")).to_be_visible()
+
+
 def test_a_waiting_request_says_why(console, gateway):
     host, port = gateway.address.split(":")
     with closing(HTTPConnection(host, int(port))) as client:
@@ -378,12 +397,15 @@ def test_a_team_is_onboarded_limited_and_cut_off(console, gateway):
 
 
 def test_empty_panels_say_what_to_do_and_a_lost_sidecar_shows(page, run):
-    sidecar = run(Sidecar({"pools": [pool(name="idle")]}))
+    provider = {"name": "hosted", "url": "https://localhost", "apis": ["chat"]}  # it is never called
+    sidecar = run(Sidecar({"pools": [pool(name="idle")], "providers": [provider]}))
     page.goto(f"http://{sidecar.admin_address}/")
     for text in ("no ready pod", "No usage in the last three minutes", "No tenant has a limit"):
         expect(page.get_by_text(text)).to_be_visible()
     page.get_by_label("Day", exact=True).check()
     expect(page.locator("#usage")).to_contain_text("--data-dir")
+    go_to(page, "Fleet")
+    expect(page.locator("#fleet tbody tr", has_text="hosted")).to_contain_text("not failing")
     go_to(page, "Batches")
     expect(page.locator("#unfinished")).to_contain_text("--data-dir")
     go_to(page, "Requests")
@@ -452,7 +474,7 @@ def test_one_of_many_is_found_and_all_fits_a_phone(page, large, many_pods):
     page.goto(f"http://{large[0].admin_address}/#/tenants")
     page.locator("#tenants th").get_by_text("Tenant").click()
     page.locator("#tenants").get_by_text("Last").click()
-    expect(page.locator("#tenants tbody tr").last).to_contain_text("team-1999$0.00 of $4,000.00 this day")
+    expect(page.locator("#tenants tbody tr").last).to_contain_text("team-1999$0.00 of $4,000.00 today")
 
     page.locator("#summary").get_by_text("2 unreachable").click()
     pods = page.locator("#fleet .card").last.locator("tbody tr")

@@ -11,8 +11,10 @@ from urllib.parse import urlsplit
 import httpx2 as httpx
 import pytest
 import yaml
+from playwright.sync_api import expect
 
 from extproc.local.children import free_address
+from testkit.browser import chromium
 from testkit.deployed import Deployed, Relay, environment_of, expand
 from testkit.kubernetes import CHART, CommandFailed, Kubernetes, documents, render
 from testkit.pods import Pod, Script
@@ -214,6 +216,22 @@ class TestInstalledRelease:
         token = {"authorization": f"Bearer {self.sidecar.env['EXTPROC_ADMIN_TOKEN']}"}
         assert self.sidecar.admin.get("/no-such-page").status_code == 401
         assert self.sidecar.admin.get("/no-such-page", headers=token).status_code == 404
+
+    def test_the_console_follows_the_pods_and_calls_each_by_its_name(self, cluster):
+        reply = self.envoy.http.post("/v1/chat/completions", json=chat())
+        name = "a" if reply.headers["x-extproc-endpoint"] == self.servers[0].address else "b"
+        with chromium() as browser:
+            page = browser.new_page()
+            page.goto(f"http://{self.sidecar.admin_address}/#/fleet")
+            page.get_by_label("Admin token").fill(self.sidecar.env["EXTPROC_ADMIN_TOKEN"])
+            page.keyboard.press("Enter")
+            expect(page.locator("#fleet .id")).to_have_text(["a", "b"])
+            cluster.delete_pod(name, self.namespace)
+            expect(page.locator("#fleet .id")).to_have_count(1)
+            page.goto(
+                f"http://{self.sidecar.admin_address}/#/requests?search={reply.headers['x-request-id']}"
+            )
+            expect(page.locator("#requests [data-title=Pod]")).to_have_text(name)
 
     def test_the_service_account_can_do_no_more_than_watch_its_pods_and_its_config(self, cluster):
         token = {"authorization": f"Bearer {cluster.token_for('llm-extproc', self.namespace)}"}

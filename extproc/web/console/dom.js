@@ -33,6 +33,7 @@ function patch(present, wanted) {
     present.data = wanted.data;
     return;
   }
+  if (present.open) wanted.open = true; // a <details> stays as its reader left it
   for (const name of present.getAttributeNames()) if (!wanted.hasAttribute(name)) present.removeAttribute(name);
   for (const { name, value } of wanted.attributes) present.setAttribute(name, value);
   patchChildren(present, wanted);

@@ -9,6 +9,7 @@ import { linkTo } from "./view.js";
 const POOL_ROWS = 6;
 const MODELS_SHOWN = 3;
 const CONDITIONS = ["unreachable", "sick", "sound"];
+const ROLES = { prefill: "prefills", decode: "decodes", both: "prefills and decodes" };
 const WHY = new Map(Object.entries({
   unreachable: "Nothing takes a connection at its address.",
   silent: "It takes requests and does not answer them.",
@@ -55,7 +56,7 @@ export function poolsTable({ pools }, view) {
       { title: "Pool", cell: name, sortBy: (pool) => pool.name, kind: "name" },
       { title: "State", cell: poolState, kind: "text" },
       numberColumn("Pods", (pool) => pool.pods, count),
-      numberColumn("Requests here", (pool) => pool.demand, count),
+      numberColumn("Demand", (pool) => pool.demand, count),
     ],
   });
 }
@@ -89,16 +90,18 @@ function providersTable({ providers }) {
 }
 
 function podsTable(pods, view) {
+  const splitPools = new Set(pods.filter((pod) => pod.role !== "decode").map((pod) => pod.pool));
   const urgency = (pod) => CONDITIONS.indexOf(pod.condition) * 2 + !(pod.problem || pod.cordoned);
-  const name = (pod) => [h("span", { class: "id" }, pod.name), pod.name !== pod.address && aside(pod.address)];
+  const name = (pod) => [h("span", { class: "id" }, pod.name), pod.name !== pod.address && aside(pod.address), ranks(pod)];
+  const pool = (pod) => [pod.pool, splitPools.has(pod.pool) && aside(ROLES[pod.role])];
   return listing({
     name: "pods",
     view,
     rows: pods.toSorted((a, b) => urgency(a) - urgency(b) || a.pool.localeCompare(b.pool) || byName(a, b)),
-    wordsOf: (pod) => [pod.name, pod.address, pod.pool, healthOf(pod).text, ...pod.models],
+    wordsOf: (pod) => [pod.name, pod.address, pod.pool, pod.role, healthOf(pod).text, ...pod.models],
     columns: [
       { title: "Pod", cell: name, sortBy: (pod) => pod.name, kind: "name" },
-      { title: "Pool", cell: (pod) => pod.pool, sortBy: (pod) => pod.pool, kind: "text" },
+      { title: "Pool", cell: pool, sortBy: (pod) => pod.pool, kind: "text" },
       { title: "Health", cell: health, sortBy: urgency, kind: "text" },
       numberColumn("Open", (pod) => pod.requests, count),
       numberColumn("Waiting", (pod) => pod.waiting, count),
@@ -125,6 +128,12 @@ function healthOf({ condition, health: state, problem, cordoned, full, reports_l
 function health(pod) {
   const { text, tone, why } = healthOf(pod);
   return [badge(text, tone), why != null && aside(`${why}${pod.is_out ? " It gets only what no other pod can take." : ""}`)];
+}
+
+function ranks(pod) {
+  const lines = pod.ranks.map(({ requests, waiting, cache_use: use }, rank) =>
+    aside(`Rank ${rank}: ${count(requests)} open, ${count(waiting)} waiting, ${percent(use)} of its cache`));
+  return lines.length > 0 && h("details", {}, h("summary", {}, plural(lines.length, "rank")), lines);
 }
 
 const cacheUse = (use) => [use != null && h("progress", { value: use, "aria-label": "KV cache in use" }), percent(use)];

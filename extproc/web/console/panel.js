@@ -54,6 +54,11 @@ export class Panel {
     const askedAt = Date.now();
     const { answer, error } = await call("GET", this.#url, { signal }).then((answer) => ({ answer }), (error) => ({ error }));
     if (overtaken.aborted) return;
+    // A hold that began meanwhile counts too, or a row could change under a click.
+    if (this.answer && this.#settings.isHeld(this.answer)) {
+      this.#refreshAfter(REFRESH_MS);
+      return;
+    }
     this.#error = error;
     if (answer) {
       this.answer = answer;

@@ -23,6 +23,15 @@ const WHY_FELL_BACK = {
   prompt_too_long: "had no pod with a context long enough",
   full: "was full",
 };
+const WHY_SPLIT = {
+  cheaper: "that was cheaper",
+  always: "its pool always splits",
+  required: "its engine requires it",
+  costlier: "a split would have cost more",
+  too_slow: "the prefill would have outlasted the hold on its cache",
+  no_prefiller: "no prefiller was ready and working",
+  unsupported: "this kind of request cannot be split",
+};
 const TERMS = {
   pending: "other prompts still to be read",
   uncached: "this prompt's uncached part",
@@ -49,7 +58,7 @@ export function requestPanel(page, id, listed) {
 
 function details(record, currency) {
   const { usage, timings, outcome } = record;
-  const detours = [whyItWaited(record), whyItFellBack(record)].filter(Boolean);
+  const detours = [whyItWaited(record), whyItFellBack(record), whyItWasSplit(record)].filter(Boolean);
   return [
     h("h3", {}, `${record.method} ${record.url}`),
     outcome in WHO_FAILED && note(WHO_FAILED[outcome], "bad"),
@@ -87,6 +96,16 @@ function whyItFellBack({ fallback_reason: reason, requested_model: alias, model 
   return reason && ["Why it fell back", `The first choice of ${alias} ${WHY_FELL_BACK[reason] ?? words(reason)}, so it went to ${model}.`];
 }
 
+function whyItWasSplit(record) {
+  const split = record.pick?.split;
+  if (!split) return null;
+  const why = WHY_SPLIT[split.reason] ?? words(split.reason);
+  const costs = split.split_cost != null && ` In tokens of prefill, it costs ${count(split.split_cost)} split and ${count(split.whole_cost)} whole.`;
+  if (!split.prefiller) return ["Why it was not split", [`One pod did it all, because ${why}.`, costs]];
+  const result = split.result !== "" && ` The prefill ended after ${seconds(split.seconds)}: ${words(split.result)}.`;
+  return ["Why it was split", [`Its prompt went to ${podName(record, split.prefiller)}, because ${why}.`, costs, result]];
+}
+
 function whyThisPod(record) {
   const { pick, endpoint, outcome, pool } = record;
   if (!pick) return note(pool ? `It went to ${pool}.` : `No pod ${outcome === "open" ? "has been picked yet" : "was picked"}.`);
@@ -102,13 +121,13 @@ function whyThisPod(record) {
   return [
     h("p", {},
       `${nameOf(pick.endpoint)} was picked from ${plural(pick.considered, "pod")} (${pick.reason}). `,
+      pick.rank != null && `The request went to its rank ${pick.rank}. `,
       pick.prompt_tokens > 0 && `It was thought to hold ${count(pick.matched_tokens)} of about ${count(pick.prompt_tokens)} prompt tokens. `,
       endpoint !== pick.endpoint && h("b", {}, `In the end ${nameOf(endpoint)} answered.`)),
     pick.candidates.length > 0 && card(table(columns, pick.candidates, mark)),
     terms.length > 0 && note([
-      "The terms are costs, not counts. They add up, and the lowest sum wins among the pods that are fit to serve. They stand for: ",
-      terms.map((term) => `${TERMS[term] ?? term} (${term})`).join(", "),
-      ".",
+      "The terms are costs, not counts or money. The lowest sum wins, among pods that are fit to serve. ",
+      terms.map((term) => term in TERMS && [h("b", {}, term), `: ${TERMS[term]}. `]),
     ]),
   ];
 }

@@ -19,8 +19,8 @@ const action = (text, name, { key, limit } = {}) => h("button", { "data-action":
 export function limitText({ kind, per, size, used, model, report_only: reportOnly }, currency) {
   const amount = (value) => (kind === "spend" ? money(value * 1e9, currency) : count(value));
   const unit = { spend: "", concurrent: " open requests" }[kind] ?? ` ${kind}`;
-  const period = per ? ` this ${per}` : "";
-  return `${amount(used)} of ${amount(size)}${unit}${period}${model ? `, on ${model}` : ""}${reportOnly ? " (report only)" : ""}`;
+  const period = per === "day" ? " today" : per && ` this ${per}`;
+  return `${amount(used)} of ${amount(size)}${unit}${period ?? ""}${model ? `, on ${model}` : ""}${reportOnly ? " (report only)" : ""}`;
 }
 
 function limitBar(limit, currency, ...extras) {
@@ -83,7 +83,7 @@ export function tenantPanel(tenant, view) {
       ],
     }),
     h("h3", {}, "Limits", isEditable && action("Add a limit", "limit")),
-    card(tenant.limits?.length === 0 ? notice("It has no limit.") : h("div", { class: "limits" }, editableBars(tenant, null, isEditable))),
+    card(h("div", { class: "limits" }, editableBars(tenant, null, isEditable))),
     h("h3", {}, "Keys", isEditable && action("Issue a key", "issue")),
     card(tenant.keys.length ? keysTable(tenant, isEditable, view) : notice("It has no key.")),
   ];
@@ -92,9 +92,10 @@ export function tenantPanel(tenant, view) {
 // The limits of one of the tenant's keys, or else its own.
 function editableBars(tenant, key, isEditable) {
   const { limits } = key ?? tenant;
-  return limits?.map((limit, index) => limitBar(limit, tenant.currency,
+  if (!limits?.length) return limitBars({ limits }, tenant.currency);
+  return limits.map((limit, index) => limitBar(limit, tenant.currency,
     !key && limit.resets_at != null && aside(`resets ${moment(limit.resets_at)}`),
-    isEditable && action("Change", "limit", { key: key?.id, limit: index }))) ?? aside(UNRESTORED);
+    isEditable && action("Change", "limit", { key: key?.id, limit: index })));
 }
 
 function keysTable(tenant, isEditable, view) {
