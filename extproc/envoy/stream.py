@@ -152,14 +152,15 @@ class Stream:
             body = message.response_body
             replies = self._response.on_body(body.body, body.end_of_stream)
         else:
-            replies = self._dispatch(message)
+            replies = self._answer_other(message)
         return replies, self._exchange.phase <= _RESPONDING
 
     def _begin_unheaded_response(self) -> None:
         if self._exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers
             self._exchange.begin_response(200, {})
 
-    def _dispatch(self, message: ProcessingRequest) -> Replies:
+    def _answer_other(self, message: ProcessingRequest) -> Replies:
+        """Any message but a chunk of the response."""
         match message.WhichOneof("request"):
             case "response_headers":
                 head = message.response_headers
