@@ -93,7 +93,7 @@ class Dispatcher:
         )
 
     def _ranked_engines(self, exchange: Exchange) -> list[str]:
-        """None, if the client names a rank itself and is allowed to."""
+        """Empty if the client names a rank itself and is allowed to."""
         screening = exchange.screening
         if exchange.head.names_rank and RANK not in screening.dropped_headers:
             return []

@@ -128,6 +128,10 @@ class Exchange:
         return self._estimate
 
     @property
+    def has_json_body(self) -> bool:
+        return self.parsed is not _NOTHING_PARSED and not self.parsed.form_parts
+
+    @property
     def credentials_are_ours(self) -> bool:
         """Whether the client's credentials were meant for the gateway, and so must not reach a server."""
         names_tenant = self.config.tenant_header is not None and self.mode is Mode.STEER
@@ -221,8 +225,9 @@ class Exchange:
         config = self.config
         self.head.authorization = ""
         if self.placement.prefill and status < 400:
-            was_retried = bool(config.routing.retry_on) and (attempts or 1) > 1
-            self.placement.prefill.note_response(is_stream=self.parsed.stream, was_turned_away=was_retried)
+            self.placement.prefill.note_response(
+                self.parsed.stream, served_by, attempts, config.routing.retry_on
+            )
         keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
         if self.api.kind == "stored_response" and self.stored_response:
             self.edits = ResponseEdits(self.stored_response.alias)

@@ -38,8 +38,6 @@ class Forwarder:
     ) -> Forward:
         """Works out the changes, and marks the request as sent. `target` is None if we do not steer."""
         model = target.upstream_model if target else exchange.parsed.model
-        if lease := exchange.placement.lease:
-            model = upstream_name(lease.endpoint, model)
         if body is not None:
             try:
                 body = self.rewrite_body(exchange, body, model, response_is_editable)
@@ -53,6 +51,8 @@ class Forwarder:
 
     def rewrite_body(self, exchange: Exchange, body: bytes, model: str, response_is_editable: bool) -> bytes:
         """Edits the body for the server that knows `model`. Raises InvalidJson if it is too irregular."""
+        if lease := exchange.placement.lease:
+            model = upstream_name(lease.endpoint, model)
         body, exchange.edits = rewrite_body(
             body,
             exchange.api,

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -47,13 +47,18 @@ class RemotePrefill:
         """Takes any sign that the prompt has been read, such as the decoder's first token."""
         self.end("ok", Verdict.SUCCEEDED)
 
-    def note_response(self, *, is_stream: bool, was_turned_away: bool) -> None:
+    def note_response(
+        self, is_stream: bool, served_by: str, attempts: int | None, retry_on: Collection[int]
+    ) -> None:
         """Takes a decoder's good status. Raises Refusal if the blocks may have been freed before it asked.
 
         A decoder that turns a request away has them freed, so Envoy's retry carries a spent handle. A
         stream's headers come as the decoder takes the request; other replies do not show when that was.
         """
-        if self._usage and (was_turned_away or (is_stream and self._clock() > self._handle_good_until)):
+        was_retried = attempts > 1 if attempts else served_by not in ("", self._decode.pick.endpoint)
+        if self._usage and (
+            (was_retried and retry_on) or (is_stream and self._clock() > self._handle_good_until)
+        ):
             message = "The prefill may have expired before a server took the request. Send it again."
             raise Refusal(503, "prefill_expired", message, {"retry-after": "1"})
         if not is_stream:

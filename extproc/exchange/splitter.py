@@ -73,8 +73,7 @@ class Splitter:
             return whole
         engine = engine_named(decode.endpoint.engine)
         has_helper = decode.endpoint.has_helper if settings.helper is None else settings.helper
-        found = fields(forward.body) if forward.body and not exchange.parsed.form_parts else {}
-        if not _can_split(exchange, found, has_helper, decode):
+        if not (forward.body and _can_split(exchange, has_helper, decode)):
             decode.pick = replace(decode.pick, split=Split("unsupported"))
             return whole
 
@@ -97,6 +96,7 @@ class Splitter:
         if has_helper:
             setting = forward.headers.setting | {names.PREFILLER: lease.endpoint.address}
             return Forward(HeaderChanges(setting, forward.headers.removing), forward.body)
+        found = fields(forward.body)
         if not waits:
             return replace(whole, body=await self._open_room(exchange, whole, found, prefill, settings))
         try:
@@ -209,19 +209,19 @@ class Splitter:
             log.warning("a prefill failed", endpoint=prefill.lease.endpoint.address, error=str(failure))
 
 
-def _can_split(exchange: Exchange, found: handoff.Fields, has_helper: bool, decode: Lease) -> bool:
+def _can_split(exchange: Exchange, has_helper: bool, decode: Lease) -> bool:
     engine = engine_named(decode.endpoint.engine)
-    if exchange.api.dialect.name not in engine.handoff_dialects or not found:
+    parsed = exchange.parsed
+    if exchange.api.dialect.name not in engine.handoff_dialects or not exchange.has_json_body:
         return False
-    if any(bytes(found.get(key, b"null")) != b"null" for key in _OWN_SPLIT_FIELDS):
+    if any(each.name in _OWN_SPLIT_FIELDS and each.action == "refused" for each in parsed.engine_controls):
         return False  # a client that is allowed to has made its own arrangements
     if engine.handoff == "room":
         return decode.endpoint.role == "decode"
-    parsed = exchange.parsed
-    if parsed.choices > 1 or parsed.previous_response_id or parsed.background:
-        return False  # a handle serves one choice, and only the decoder has a stored history
+    if parsed.choices > 1 or parsed.may_score_prompt or parsed.previous_response_id or parsed.background:
+        return False  # a handle has the blocks of one choice, and only the decoder has a stored history
     # The batch throttle counts a line from when it is placed, so that must take no time.
-    return handoff.fits_one_handle(found) and (has_helper or not exchange.request.batch)
+    return has_helper or not exchange.request.batch
 
 
 def _seconds_to_wait(exchange: Exchange, settings: Prefill, decode: Lease) -> float:

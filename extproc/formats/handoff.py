@@ -21,11 +21,6 @@ _LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_
 Fields = Mapping[str, Raw | bytes]
 
 
-def fits_one_handle(found: Fields) -> bool:
-    """False if the reply needs what only the pod that reads the prompt has: its tokens' probabilities."""
-    return all(bytes(found.get(key, b"null")) in (b"null", b"false") for key in ("prompt_logprobs", "echo"))
-
-
 def asking_for_handle(found: Fields, api: Api) -> bytes:
     """For a vLLM prefiller: one token, unstreamed and unstored, with the prompt's blocks kept."""
     changes = {key: b"1" for key in _LIMIT_KEYS if key in found}

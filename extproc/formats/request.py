@@ -49,6 +49,7 @@ class ParsedRequest(Struct, kw_only=True):
     prompt: Sequence[memoryview] = ()
     size: PromptSize = PromptSize()
     echoes_prompt: bool = False
+    may_score_prompt: bool = False  # the reply may have the probabilities of the prompt's tokens
     hides_reasoning: bool = False
     cache_salt: bytes = b""
     previous_response_id: str = ""
@@ -92,6 +93,8 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
         prompt=prompt,
         size=measure_prompt(found, templated=dialect.has_chat_template),
         echoes_prompt="echo" in found and "prompt" in found and _flag(small_value(found["echo"])),
+        may_score_prompt=("prompt_logprobs" in found and small_value(found["prompt_logprobs"]) is not None)
+        or ("echo" in found and _flag(small_value(found["echo"]))),
         hides_reasoning="include_reasoning" in found and _is_off(small_value(found["include_reasoning"])),
         cache_salt=bytes(found.get("cache_salt", b"")),
         previous_response_id=text(small_value(found.get("previous_response_id"))),

@@ -1,6 +1,6 @@
 """Decides whether another pod should read a request's prompt, and which. docs/prefill-decode.md has the rule.
 
-Costs are in tokens of prefill, like the pick's. The weights were chosen on the benchmark's tuning seeds.
+Costs are in tokens of prefill, like the pick's. The weights were chosen on the routing benchmark.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from extproc.routing.router import Router
 # Reading a prompt stalls every request that the pod is decoding.
 PER_STALLED_REQUEST = 0.3
 # The second call, and a margin that keeps whole the prompts whose stall nobody would notice.
-HANDOFF = 1500
+HANDOFF = 3000
 PER_MOVED_TOKEN = 0.1  # of those that the decoder lacks
 
 _DEFAULTS = Prefill()
@@ -53,6 +53,16 @@ class SplitPlanner:
         """
         settings, prefillers = self.pools[decode.endpoint.pool]
         prompt = decode.request.prefix().without_ending()  # a conversation is counted on its decoder alone
+        reason: Literal["required", "always", "cheaper"] = "required" if is_required else settings.when
+        now = self._router.clock()
+        states = self._router.load.states
+        here = states[decode.server]
+        missing = decode.uncached_tokens
+        ahead = max(0, here.prefill.pending_tokens(now) - missing)
+        whole_cost = ahead + missing * (1 + PER_STALLED_REQUEST * (here.requests - 1))
+        if reason == "cheaper" and whole_cost <= HANDOFF:
+            return Split("costlier", round(whole_cost)), None
+
         request = replace(decode.request, stream=shows_end, pinned_to=None, hashed_prompt=prompt)
         candidates = [
             each
@@ -64,14 +74,6 @@ class SplitPlanner:
         if not candidates or not (is_required or self._router.is_available(candidates, request.tenant)):
             return Split("no_prefiller"), None
         prefiller, pick = self._router.pick(request, candidates)
-        reason: Literal["required", "always", "cheaper"] = "required" if is_required else settings.when
-
-        now = self._router.clock()
-        states = self._router.load.states
-        here = states[decode.server]
-        missing = decode.uncached_tokens
-        ahead = max(0, here.prefill.pending_tokens(now) - missing)
-        whole_cost = ahead + missing * (1 + PER_STALLED_REQUEST * (here.requests - 1))
         there = states[of_rank(prefiller.server, pick.rank)]
         unread = pick.prompt_tokens - pick.matched_tokens
         tokens = there.prefill.pending_tokens(now) + unread

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from testkit.chat import ENFORCING, JSON, KEY, LEFT_EARLY, OK, chat, encode, ending_of, error_of, events
-from testkit.stream import POD, running
+from testkit.stream import OTHER_POD, POD, running
 
 HANDLE = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "added_later": {"x": 1}}
 
@@ -212,6 +212,23 @@ async def test_what_one_handle_cannot_serve_goes_whole_to_the_decoder(fields):
         assert (envoy.destination, envoy.upstream.body) == (POD, chat(**fields))
         await envoy.respond([DECODED], JSON)
         assert rig.only_outcome().pick.split.reason == "unsupported"
+
+
+async def test_a_body_that_we_cannot_read_goes_whole_to_the_decoder():
+    async with pair({}) as (rig, _):
+        envoy = rig.open()
+        await envoy.request(b"\x1f\x8b", {"content-encoding": "gzip"})
+        assert (envoy.destination, envoy.upstream.body) == (POD, b"\x1f\x8b")
+
+
+@pytest.mark.parametrize(("retry_on", "status"), [([], 200), ([503], 503)])
+async def test_a_handle_that_another_decoder_may_have_turned_away_is_not_trusted(retry_on, status):
+    async with pair({"routing": {"retryOn": retry_on}}) as (rig, prefiller):
+        envoy = await begin(rig, prefiller)
+        prefiller.answer()
+        await forwarded(envoy)
+        await envoy.respond([DECODED], JSON, served_by=OTHER_POD)
+        assert (envoy.client.status, rig.only_outcome().status) == (status, status)
 
 
 async def test_cheaper_splits_only_a_long_prompt_that_would_stall_others_and_not_swamp_the_prefiller():
