@@ -82,7 +82,13 @@ def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
         return exchange.usage()
     progress = exchange.placement.progress
     usage = final_usage(
-        ending, exchange.estimate, exchange.response, progress, exchange.forwarded_at, exchange.clock()
+        ending,
+        exchange.estimate,
+        exchange.response,
+        progress,
+        exchange.forwarded_at,
+        exchange.clock(),
+        is_from_provider=exchange.placement.provider is not None,
     )
     return exchange.placement.with_true_cached_count(usage)
 

@@ -115,8 +115,10 @@ class Exchange:
     @property
     def model(self) -> str:
         """The served model, or else the one that the response names, or that the server has by default."""
-        named = self.request.served_model or (self.response.parser.model if self.response else "")
-        return named or (self.placement.default_model if self.api.runs_model else "")
+        if self.request.served_model:
+            return self.request.served_model
+        named = self.response.parser.model if self.response else ""
+        return self.placement.model_that_ran(named) if named or self.api.runs_model else ""
 
     @property
     def estimate(self) -> Estimate:

@@ -14,6 +14,8 @@ def final_usage(
     progress: Progress,
     sent_at: float,
     now: float,
+    *,
+    is_from_provider: bool,
 ) -> Usage | None:
     """For an inference request that was sent. None if there is nothing to bill."""
     usage = response.usage_of_text_seen() if response else None
@@ -34,4 +36,7 @@ def final_usage(
         return usage if usage.source == "reported" or usage.output > timed.output else timed
     # Only a server that was seen to work meanwhile can have been generating in silence.
     silent_seconds = 0 if response.has_all_choices else max(0, progress.worked_at - response.silent_since)
-    return estimate.with_silent_output(usage, silent_seconds + response.seconds_of_hidden_reasoning)
+    hidden_seconds = response.seconds_of_hidden_reasoning
+    if is_from_provider and response.first_text_at and "output" not in response.parser.counts():
+        hidden_seconds = response.first_text_at - sent_at  # providers hide reasoning unasked
+    return estimate.with_silent_output(usage, silent_seconds + hidden_seconds)

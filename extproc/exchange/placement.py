@@ -76,11 +76,12 @@ class Placement:
             return self.prefill.lease.endpoint.progress
         return self.lease.endpoint.progress if self.lease else Progress()
 
-    @property
-    def default_model(self) -> str:
-        """What the endpoint runs for a request that names no model."""
+    def model_that_ran(self, named_in_response: str) -> str:
+        """For a request that names no model. A response may name one that is not there, as SGLang does."""
         models = self.lease.endpoint.models if self.lease else {}
-        return next((name for name, card in models.items() if not card.get("parent")), "")
+        if named_in_response in models:
+            return named_in_response
+        return next((name for name, card in models.items() if not card.get("parent")), named_in_response)
 
     @property
     def pool(self) -> str:

@@ -76,6 +76,11 @@ def test_a_field_that_would_bend_the_bill_is_refused_by_name(gateway, fields):
     assert gateway.metric("extproc_engine_controls_total", control=next(iter(fields)), action="refused") == 1
 
 
+def test_a_limit_on_output_that_is_written_as_text_binds_the_server(gateway):
+    reply = gateway.post("/v1/completions", {"prompt": STORY, "max_tokens": "2", "ignore_eos": True})
+    assert gateway.usage_of(reply)[1:] == (2, "reported")
+
+
 def test_an_abandoned_stream_is_exact(gateway, llama):
     prompt = "灯塔守护人每天晚上都点亮那盏灯。"
     body = {"prompt": prompt, "max_tokens": 200, "ignore_eos": True, "temperature": 0}

@@ -8,7 +8,8 @@ import pytest
 from extproc.formats.dialects.chat import ChatParser
 from testkit.captures import load_captures
 from testkit.chat import DONE, ENFORCING, JSON, KEY, chat, encode, error_of, tokens_of
-from testkit.stream import running
+from testkit.stream import POD, running
+from testkit.tenants import tenant
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -333,3 +334,19 @@ async def test_all_that_a_reranker_reads_with_each_document_is_billed_for_each(f
     reply = encode([{"index": index, "score": 0.5} for index in range(20)])  # as from SGLang's Qwen3 reranker
     _, outcome = await exchange(body, reply, path="/v1/rerank", engine="sglang")
     assert 20 * 1000 < outcome.usage.input < 20 * 2000
+
+
+@pytest.mark.parametrize(
+    ("listed", "in_reply", "billed"),
+    [(["llama"], "default", "llama"), (["other", "llama"], "llama", "llama"), ([], "llama", "llama")],
+    ids=["SGLang's placeholder", "one of the pod's", "the pod lists none"],
+)
+async def test_a_request_that_names_no_model_is_billed_for_one_that_its_pod_has(listed, in_reply, billed):
+    limited = ENFORCING | {"tenants": [tenant("acme", {"tokens": 10**6, "per": "day", "model": "llama"})]}
+    reply = encode({"model": in_reply, "choices": [], "usage": usage(10, 5)})
+    async with running(limited, {POD: listed}, engine="sglang") as rig:
+        envoy = rig.open()
+        await envoy.request(encode({"prompt": "a"}), KEY, path=COMPLETIONS)
+        await envoy.respond([reply], JSON)
+        outcome = rig.only_outcome()
+        assert (outcome.model, outcome.cost, rig.charged) == (billed, 20_000, {"tokens": 15})

@@ -181,3 +181,14 @@ async def test_each_pool_gets_its_own_key():
     pools = [{"name": "pool", "endpoints": [], "apiKeyEnv": "HOSTED_KEY"}]
     async with running({"pools": pools, "upstreamApiKey": "shared", "tenants": [tenant("acme")]}) as rig:
         assert (await ask(rig, chat())).upstream.headers["authorization"] == f"Bearer {SECRET}"
+
+
+@pytest.mark.parametrize(("seconds", "output"), [(0.5, 1), (10, 301)])
+async def test_leaving_a_providers_stream_pays_for_the_reasoning_before_its_text(seconds, output):
+    async with running(CONFIG, {}) as rig:
+        envoy = await ask(rig)
+        await rig.advance(seconds)
+        await envoy.response_headers()
+        await envoy.response_body(events()[0])
+        await envoy.hang_up()
+        assert tokens_of(rig.only_outcome())[1:] == (output, "estimated")
