@@ -14,7 +14,7 @@ import uvloop
 
 from bench.routing import replay
 from extproc.config import Config
-from extproc.config.schema import Admission
+from extproc.config.schema import AdmissionSettings
 from extproc.telemetry import configure_logs
 from testkit.simulation.agent_workloads import AGENT_WORKLOADS, PODS, RUN_SECONDS, Score
 from testkit.simulation.playback import Flight, Simulation
@@ -28,9 +28,12 @@ REPLAY_SPEED = 2
 MAX_LAG_SECONDS = 0.2  # a tenth of an agent's pause
 
 _POLICIES = POLICIES | {
-    PROTECTED: partial(Production, settings=Config(admission=Admission(protect_cache=True)))
+    PROTECTED: partial(Production, settings=Config(admission=AdmissionSettings(protect_cache=True)))
 }
-_PROTECTION = {"protectCache": True, "maxCacheWaitSeconds": Admission().max_cache_wait_seconds / REPLAY_SPEED}
+_PROTECTION = {
+    "protectCache": True,
+    "maxCacheWaitSeconds": AdmissionSettings().max_cache_wait_seconds / REPLAY_SPEED,
+}
 _ROUTERS: dict[str, Callable[[Sequence[str]], AbstractContextManager[str]]] = {
     "sglang-router": replay.sglang_router,
     OURS: partial(replay.behind_envoy, 1, False),

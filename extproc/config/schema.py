@@ -341,7 +341,7 @@ class Routing(Section, frozen=True):
     retry_on: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = (429, 503)
 
 
-class Admission(Section, frozen=True):
+class AdmissionSettings(Section, frozen=True):
     max_requests_per_endpoint: Positive | None = None
     max_queued: Count = 1000
     max_queued_bytes: Count = 64 * MIB
@@ -362,14 +362,14 @@ class Log(Section, frozen=True):
     text: bool = False
 
 
-class Recorder(Section, frozen=True):
+class RecorderSettings(Section, frozen=True):
     per_model: Count = 10
     failures: Count = 100
     max_bytes: Positive = 64 * MIB
     max_body_bytes: Positive = 2 * MIB
 
 
-class Ledger(Section, frozen=True):
+class LedgerSettings(Section, frozen=True):
     enabled: Annotated[bool, NEEDS_RESTART] = True
     retention_days: Positive = 400
     unrestored_limits: Literal["refuse", "admit"] = "refuse"
@@ -439,11 +439,11 @@ class Config(Section, frozen=True):
     cors: Cors = Cors()
     requests: Requests = Requests()
     routing: Routing = Routing()
-    admission: Admission = Admission()
+    admission: AdmissionSettings = AdmissionSettings()
     metrics: Metrics = Metrics()
     log: Log = Log()
-    recorder: Recorder = Recorder()
-    ledger: Ledger = Ledger()
+    recorder: RecorderSettings = RecorderSettings()
+    ledger: LedgerSettings = LedgerSettings()
     batches: Batches = Batches()
     tracing: Annotated[Tracing, NEEDS_RESTART] = Tracing()
     grpc: Annotated[Grpc, NEEDS_RESTART] = Grpc()

@@ -31,7 +31,7 @@ class Admission:
         self._cache_room = router.cache_room
         self._queue = FairQueue()
         self._refused = RefusedTurns()
-        router.on_capacity_freed(self._dispatch)
+        router.on_capacity_freed(self._decide_due)
 
     @property
     def queued(self) -> int:
@@ -71,7 +71,7 @@ class Admission:
             self._queue.add(
                 ticket, endpoints, since + settings.max_wait_seconds if endpoints else ticket.wake_until
             )
-        self._dispatch()
+        self._decide_due()
         if ticket.lane and self._is_protected(ticket):
             self._cache_room.count_shortage(endpoints, "held")
         if ticket.lane and not request.batch:
@@ -85,7 +85,7 @@ class Admission:
 
     def tick(self) -> None:
         """Call often: time ends waits, ejections and the worth of a reading."""
-        self._dispatch()
+        self._decide_due()
         now = self._router.clock()
         for ticket in self._queue.live[:MAX_DECISIONS_AT_ONCE]:
             if ticket.expires_at > now:
@@ -109,7 +109,7 @@ class Admission:
         """Whether it must wait for room in a cache."""
         return self._is_protected(ticket) and not self._cache_room.has_room(ticket.request, endpoints)
 
-    def _dispatch(self) -> None:
+    def _decide_due(self) -> None:
         """Decides the tickets whose turn has come."""
         if not self._queue:
             return

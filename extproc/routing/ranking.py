@@ -11,8 +11,8 @@ from extproc.routing.policies import Policy, Terms
 _TIE_BREAK = 0.001
 
 
-class Rank(IntEnum):
-    """How fit an endpoint is for a request. A better rank beats any cost."""
+class Standing(IntEnum):
+    """How fit an endpoint is for a request. A better standing beats any cost."""
 
     OPEN = 0
     OVER_RAMP_SHARE = 1
@@ -27,14 +27,14 @@ class Rank(IntEnum):
 class Scored(NamedTuple):
     """One candidate's place in the order."""
 
-    rank: Rank
+    standing: Standing
     order: float  # the cost, and a little chance
     at: int  # among the candidates
     terms: Terms
 
 
-def best_first(policy: Policy, rank_of: Callable[[int], Rank]) -> Iterator[Scored]:
-    """Yields the candidates by rank, then by cost, with ties broken at random.
+def best_first(policy: Policy, standing_of: Callable[[int], Standing]) -> Iterator[Scored]:
+    """Yields the candidates by standing, then by cost, with ties broken at random.
 
     None costs less than its lower bound, so one that is cheaper than every bound left can go next.
     """
@@ -42,8 +42,8 @@ def best_first(policy: Policy, rank_of: Callable[[int], Rank]) -> Iterator[Score
     jittered = [bound + random() * _TIE_BREAK for bound in bounds]
     scored: list[Scored] = []
     for at in sorted(range(len(bounds)), key=jittered.__getitem__):
-        while scored and scored[0].order <= jittered[at] and scored[0].rank is Rank.OPEN:
+        while scored and scored[0].order <= jittered[at] and scored[0].standing is Standing.OPEN:
             yield heappop(scored)
         terms = policy.terms(at)
-        heappush(scored, Scored(rank_of(at), sum(terms) - bounds[at] + jittered[at], at, terms))
+        heappush(scored, Scored(standing_of(at), sum(terms) - bounds[at] + jittered[at], at, terms))
     yield from sorted(scored)

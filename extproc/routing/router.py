@@ -20,7 +20,7 @@ from extproc.routing.load import LoadTracker
 from extproc.routing.outliers import OutlierDetector
 from extproc.routing.policies import POLICIES, Choice, Policy
 from extproc.routing.prefix_index import PrefixIndex
-from extproc.routing.ranking import Rank, Scored, best_first
+from extproc.routing.ranking import Scored, Standing, best_first
 from extproc.routing.replication.interface import NO_REPLICATION, Replication
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import StoredResponses
@@ -80,7 +80,7 @@ class Router:
         crowded = self.cache_room.servers_to_avoid(request, candidates)
         choice = Choice(request, candidates, self.load.states, self.index, self.clock())
         policy = POLICIES[settings.policy](choice)
-        ranking = best_first(policy, self._ranker(choice, crowded))
+        ranking = best_first(policy, self._standings(choice, crowded))
         leaders = list(islice(ranking, CANDIDATES_SHOWN))
         shown = tuple([_describe(scored, choice, policy) for scored in leaders])
         winner = candidates[leaders[0].at]
@@ -167,38 +167,38 @@ class Router:
             turned_away=health.turned_away,
         )
 
-    def _ranker(self, choice: Choice, crowded: Container[str]) -> Callable[[int], Rank]:
+    def _standings(self, choice: Choice, crowded: Container[str]) -> Callable[[int], Standing]:
         request = choice.request
         now = choice.now
         cap = self._config.current.admission.max_requests_per_endpoint
         busiest = None  # worked out only if a candidate is ramping
 
-        def rank_of(at: int) -> Rank:
+        def standing_of(at: int) -> Standing:
             nonlocal busiest
             pod = choice.endpoints[at].pod
             state = self.load.states[pod.server] if pod else choice.states[at]
             health = state.health
             if health.is_out(now):
-                return Rank.OUT
+                return Standing.OUT
             if cap and state.requests >= cap:
-                return Rank.FULL
+                return Standing.FULL
             if request.batch and self._is_full(choice.endpoints[at], state, now):
-                return Rank.FULL
+                return Standing.FULL
             if health.streak or health.skips:
                 if health.is_turning_away(state.last_placed_at, now):
-                    return Rank.FULL
+                    return Standing.FULL
                 if health.is_backing_off(request.tenant, state.last_placed_at, now):
-                    return Rank.BACKING_OFF
+                    return Standing.BACKING_OFF
             if choice.endpoints[at].server in crowded:
-                return Rank.NO_CACHE_ROOM
+                return Standing.NO_CACHE_ROOM
             if now >= health.ramp_until:
-                return Rank.OPEN
+                return Standing.OPEN
             if busiest is None:
                 busiest = _busiest_with_room(choice.states, now)
             is_over_share = choice.states[at].requests > health.ramp_fraction(now) * busiest
-            return Rank.OVER_RAMP_SHARE if is_over_share else Rank.OPEN
+            return Standing.OVER_RAMP_SHARE if is_over_share else Standing.OPEN
 
-        return rank_of
+        return standing_of
 
     def _is_full(self, endpoint: Endpoint, state: EndpointState, now: float) -> bool:
         cap = self._config.current.admission.max_requests_per_endpoint
@@ -228,7 +228,9 @@ def _fallbacks(
     found: list[str] = []
     for other in others if count else ():
         each = candidates[other.at]
-        if each.pool != first.pool or (other.rank >= Rank.OUT and winner.rank is not Rank.OUT):
+        if each.pool != first.pool or (
+            other.standing >= Standing.OUT and winner.standing is not Standing.OUT
+        ):
             continue
         if first.rank and first.rank >= len((each.pod or each).ranks):
             continue  # a retry has the same header
