@@ -158,7 +158,7 @@ class Placement:
     async def _wait(self, ticket: Ticket, moves_on: Callable[[float], bool] | None) -> None:
         decided = asyncio.Event()
         ticket.on_decided = decided.set
-        self.wait_reason = self.wait_reason or ("full" if ticket.candidates() else "waking")
+        self.wait_reason = self.wait_reason or self._admission.why_waiting(ticket)
         since = self._router.clock() - self.queued_seconds
         try:
             while not decided.is_set():

@@ -78,6 +78,13 @@ class Admission:
             self._keep_within_bounds(ticket)
         return ticket
 
+    def why_waiting(self, ticket: Ticket) -> str:
+        """`waking`, `cache_room` or `full`, for a ticket that is in the queue."""
+        endpoints = ticket.candidates()
+        if not endpoints:
+            return "waking"
+        return "cache_room" if self._router.has_room(endpoints) and self._is_protected(ticket) else "full"
+
     def cancel(self, ticket: Ticket) -> None:
         """Gives up a place in the queue, if the ticket has one. Its holder releases any lease."""
         ticket.on_decided = None

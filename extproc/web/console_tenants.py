@@ -40,7 +40,10 @@ class ConsoleTenantsApi:
         self._key_use = key_use
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get("/console/tenants", self._list), web.get("/console/tenants/{project_id}", self._show)]
+        return [
+            web.get("/console/tenants", self._list),
+            web.get("/console/tenants/{project_id:.+}", self._show),
+        ]
 
     async def _list(self, request: web.Request) -> web.Response:
         await self._scope.catch_up()

@@ -61,23 +61,25 @@ class FleetView:
 
     def _describe(self, endpoint: Endpoint) -> Json:
         status = self.router.status(endpoint)
-        load = endpoint.fresh_load(self.router.clock())
         return {
             "pool": endpoint.pool,
             "name": endpoint.name,
             "address": endpoint.address,
             "models": list(endpoint.models),
             "role": endpoint.role,
-            "ranks": [
-                {"requests": rank.running, "waiting": rank.waiting, "cache_use": rank.cache_use}
-                for rank in (load.ranks if load else ())
-            ],
+            "ranks": [self._load_of(rank, self.router.status(rank)) for rank in endpoint.ranks],
             "condition": _condition(endpoint, status),
             "health": status.health,
             "problem": status.problem,
             "is_out": status.is_out,
             "cordoned": endpoint.cordoned,
             "full": status.full,
+            **self._load_of(endpoint, status),
+        }
+
+    def _load_of(self, endpoint: Endpoint, status: EndpointStatus) -> Json:
+        load = endpoint.fresh_load(self.router.clock())
+        return {
             "requests": status.requests,
             "reports_load": load is not None,
             "waiting": load and load.waiting,

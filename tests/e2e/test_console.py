@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import threading
 import time
 from contextlib import closing
@@ -422,6 +423,9 @@ def many_pods(run_for_module):
     """The first has stopped, the second is frozen, and the third works but has no metrics."""
     pods = [run_for_module(Pod([f"{LONG_NAME}-{number}"])) for number in range(60)]
     pods[0].close()
+    unanswered = run_for_module(socket.socket())  # bound, so that nothing else takes the port
+    unanswered.bind(("127.0.0.1", 0))
+    pods[0].address = f"127.0.0.1:{unanswered.getsockname()[1]}"
     pods[1].pages["/metrics"] = Script([], hold_headers=600)
     pods[2].pages["/metrics"] = json_reply({}, 404)
     return pods
@@ -479,8 +483,10 @@ def test_one_of_many_is_found_and_all_fits_a_phone(page, large, many_pods):
     page.locator("#summary").get_by_text("2 unreachable").click()
     pods = page.locator("#fleet .card").last.locator("tbody tr")
     expect(pods).to_have_count(25)
-    first_two = [pods.nth(row).locator(".name").inner_text() for row in (0, 1)]
-    assert set(first_two) == {pod.address for pod in many_pods[:2]}
+    for pod in many_pods[:2]:
+        expect(pods.and_(page.locator(":nth-child(-n+2)")).filter(has_text=pod.address)).to_contain_text(
+            "unreachable"
+        )
     for width in (1366, 390):
         page.set_viewport_size({"width": width, "height": 800})
         assert is_all_visible()

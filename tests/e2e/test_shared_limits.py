@@ -100,6 +100,7 @@ def test_without_valkey_each_takes_its_share_and_an_empty_one_fills_again(replic
     assert [replicas.ask(1, "outage").status_code for _ in range(3)] == [200] * 3
     assert replicas.sidecars[0].metric("extproc_limit_local_decisions_total") >= 10
     assert len(replicas.sidecars[0].admin.get("/requests?model=m").json()["unreachable_replicas"]) == 1
+    assert len(replicas.sidecars[0].admin.get("/console/usage").json()["replicas_without_usage"]) == 1
 
     replicas.valkey.start()
     wait_for(lambda: replicas.taken(0, "outage") == replicas.taken(1, "outage") == 750)

@@ -112,12 +112,12 @@ function whyThisPod(record) {
   const nameOf = (address) => podName(record, address);
   const terms = [...new Set(pick.candidates.flatMap((candidate) => Object.keys(candidate.terms)))];
   const columns = [
-    { title: "Pod", cell: (candidate) => nameOf(candidate.endpoint), kind: "name id" },
+    { title: "Pod", cell: ({ endpoint: address, rank }) => [nameOf(address), rank != null && ` rank ${rank}`], kind: "name id" },
     numberColumn("Cached tokens", (candidate) => candidate.matched_tokens, count),
     ...terms.map((term, at) => numberColumn(`${at ? "+ " : ""}${term}`, (candidate) => candidate.terms[term] ?? 0, count)),
     numberColumn("= Cost", (candidate) => candidate.cost, (cost) => h("b", {}, count(cost))),
   ];
-  const mark = (candidate) => ({ class: candidate.endpoint === pick.endpoint && "chosen" });
+  const mark = (candidate) => ({ class: candidate === pick.candidates[0] && "chosen" });
   return [
     h("p", {},
       `${nameOf(pick.endpoint)} was picked from ${plural(pick.considered, "pod")} (${pick.reason}). `,

@@ -50,6 +50,7 @@ async def test_a_queued_aliased_stream_is_sent_when_there_is_room(mode, trailers
         await second.respond(events())
         assert second.client.body == b"".join(events("chat"))
         assert [outcome.queued for outcome in rig.outcomes] == pytest.approx([0, 3])
+        assert [outcome.wait_reason for outcome in rig.outcomes] == ["", "full"]
         assert (rig.held, rig.charged) == ({}, {"requests": 2, "tokens": 36})
 
 

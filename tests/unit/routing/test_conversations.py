@@ -139,6 +139,7 @@ def test_a_cold_turn_waits_for_room_and_holds_up_nothing_else():
     leases[-1].release(outcome())
     rig.wait(1)
     assert not (cold.lease or cold.refusal)
+    assert rig.admission.why_waiting(cold) == "cache_room"
     rig.wait(14)
     assert cold.lease.endpoint.address == "c"
 
