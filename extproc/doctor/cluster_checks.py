@@ -4,7 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from json import JSONDecodeError
 
-from extproc.doctor import billing, clients, policies, pools, prefill, providers, routes, running, tenants
+from extproc.doctor import (
+    billing,
+    clients,
+    policies,
+    pools,
+    prefill,
+    providers,
+    routes,
+    running,
+    tenants,
+    transport,
+)
 from extproc.doctor.attachment import RouteBinding, route_bindings
 from extproc.doctor.fetching import SIDECAR_LABEL, Fetcher
 from extproc.doctor.findings import Finding, not_checked, problem
@@ -63,6 +74,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     yield from billing.check_file(installation)
     yield from clients.check_admin_routes(installation)
     yield from tenants.check_keys_can_exist(installation)
+    yield from transport.check_hand_over(installation, snapshot)
 
     bindings = list(route_bindings(snapshot))
     meant = [binding for binding in bindings if routes.is_meant_for(binding, installation)]
@@ -92,6 +104,7 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
     checks = {
         "The processor's settings": policies.check_processor(binding, processor, config),
         "Timeouts and buffers": policies.check_limits(binding, processor, config),
+        "The health check": transport.check_health_check(binding, processor, installation),
         "Whether a dead replica is noticed": policies.check_dead_replicas(binding, processor, installation),
         "Whether clients can set our headers": policies.check_client_headers(binding, config),
         "Whether browsers may call": clients.check_cors(binding, config),

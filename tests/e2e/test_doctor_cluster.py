@@ -351,6 +351,15 @@ def test_risks_that_may_be_chosen_are_warnings(site):
     site.expect()
 
 
+def test_what_does_not_suit_the_transport_is_found(site):
+    pool = {"selector": {"matchLabels": {"app": "llama"}}, "targetPorts": [{"number": 8000}]}
+    site.add("InferencePool", "llama", pool | {"endpointPickerRef": {"name": OURS, "port": {"number": 9002}}})
+    site.expect("a draining replica keeps getting requests")
+    config = yaml.safe_load(site.get("ConfigMap")["data"]["config.yaml"])
+    site.put("ConfigMap", "/data/config.yaml", yaml.safe_dump(config | {"grpc": {"transport": "nghttp2"}}))
+    site.expect("Every replica fails its gRPC health check")
+
+
 def test_routing_through_a_services_address_is_found(site):
     site.put(BACKEND, "/spec/routingType", "Service")
     site.expect("Envoy knows no pods")
