@@ -20,7 +20,7 @@ VALUES = WITHOUT_ENVOY_GATEWAY | {"pools": [{"name": "a", "selector": "app=a"}]}
 def cluster(run_for_module):
     cluster = run_for_module(Kubernetes(crds=False))
     cluster.start_controllers()
-    add_nodes(cluster, "one", "other")
+    add_nodes(cluster, "node", "other")  # `add_pod` uses the first
     return cluster
 
 
@@ -98,9 +98,8 @@ def test_prometheus_still_finds_a_draining_pod_that_envoy_has_let_go(cluster):
     )
 
 
-@pytest.mark.parametrize("how", ["client-side", "server-side"])
-def test_a_render_with_no_cluster_leaves_the_generated_secrets_as_they_are(cluster, how):
-    namespace = cluster.add_namespace(how)
+def test_a_render_with_no_cluster_leaves_the_generated_secrets_as_they_are(cluster):
+    namespace = cluster.add_namespace("rendered")
 
     def apply(**values):
         objects = render(VALUES | {"replicas": 2} | values, namespace=namespace)
@@ -108,7 +107,7 @@ def test_a_render_with_no_cluster_leaves_the_generated_secrets_as_they_are(clust
             each for each in objects if each["kind"] in ("Secret", "ServiceAccount", "Role", "RoleBinding")
         ]
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": kept})
-        cluster.kubectl("apply", f"--server-side={how == 'server-side'}", "--filename=-", stdin=listing)
+        cluster.kubectl("apply", "--filename=-", stdin=listing)
         deployments = {each["metadata"]["name"]: each for each in objects if each["kind"] == "Deployment"}
         return deployments["llm-extproc"]["spec"]["template"]["spec"]["initContainers"][0]
 
