@@ -34,7 +34,8 @@ class RemotePrefill:
         self.has_failed = verdict is not Verdict.SUCCEEDED
         if not self.has_failed:
             self.lease.first_token()
-        self.lease.end(verdict)
+        is_counted = self._usage and self._usage.source == "reported" and self._usage.input
+        self.lease.end(verdict, usage=self._usage if is_counted else None)
         self._record(result, self._clock() - self._began_at)
 
     def use_handle(self, usage: Usage, lease_seconds: float) -> None:

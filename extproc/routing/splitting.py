@@ -16,9 +16,9 @@ from extproc.routing.lease import Lease
 from extproc.routing.router import Router
 
 # Reading a prompt stalls every request that the pod is decoding.
-PER_STALLED_REQUEST = 0.3
+PER_STALLED_REQUEST = 0.5
 # The second call, and a margin that keeps whole the prompts whose stall nobody would notice.
-HANDOFF = 3000
+HANDOFF = 5000
 PER_MOVED_TOKEN = 0.1  # of those that the decoder lacks
 
 _DEFAULTS = Prefill()

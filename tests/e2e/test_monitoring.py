@@ -132,6 +132,10 @@ HOURS = {
         {"extproc_provider_failing": "0x50 1x9"},
         {"extproc_provider_failing": "0x58 1 1"},
     ),
+    "ExtprocPrefillsFailing": (
+        {'extproc_prefills_total{result="no_handle"}': "0+5x60"},
+        {'extproc_prefills_total{result="refused"}': "0+5x60"},
+    ),
     "ExtprocFallingBack": (
         {'extproc_fallbacks_total{reason="failing"}': "0+5x60"},
         {'extproc_fallbacks_total{reason="waking"}': "0+5x60"},

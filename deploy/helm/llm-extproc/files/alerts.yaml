@@ -216,6 +216,18 @@ groups:
           summary: Requests for {{ $labels.model }} at the provider {{ $labels.provider }} keep failing.
           runbook_url: docs/runbook.md#extprocproviderfailing
 
+      - alert: ExtprocPrefillsFailing
+        expr: |
+          sum by (namespace, job, pool) (
+            rate(extproc_prefills_total{result=~"failed|timed_out|no_handle"}[5m])
+            or rate(extproc_split_decisions_total{reason="no_prefiller"}[5m])
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The prefillers of the pool {{ $labels.pool }} are gone or failing.
+          runbook_url: docs/runbook.md#extprocprefillsfailing
+
       - alert: ExtprocFallingBack
         expr: sum by (namespace, job, model, reason) (rate(extproc_fallbacks_total{reason=~"no_endpoint|failing"}[5m])) > 0
         for: 15m
