@@ -102,7 +102,7 @@ def test_without_the_admin_listener_it_says_what_it_could_not_check(envoy, sidec
         status, output = doctor(envoy.url, **options)
         assert status == 0
         assert "It went through the sidecar" in output and why in output
-        assert output.endswith("Not checked: 1.\n")
+        assert output.endswith(f"Not checked: {2 if options else 1}.\n")  # prices need the token too
 
 
 def test_a_server_that_reports_no_usage_is_caught(envoy, sidecar, pods):
