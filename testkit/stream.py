@@ -224,6 +224,12 @@ class Rig:
         self._fleet.at(address).set_load(load)
         self._fleet.changed()
 
+    def set_cache_tokens(self, address, tokens):
+        """As a probe would, reads the size of an idle pod's cache."""
+        endpoint = self._fleet.at(address)
+        endpoint.set_load(EngineLoad(read_at=self._clock(), waiting=0, cache_tokens=tokens))
+        self._pipeline.dispatcher.router.observe(endpoint)
+
     def read_steps(self, address, more_steps, is_step_a_token):
         """As a probe would, reads the count of steps of a pod that has taken so many more."""
         self._steps[address] += more_steps

@@ -71,8 +71,8 @@ class CacheRoom:
         self.shortages[candidates[0].pool, action] += 1
 
     def _applies_to(self, request: RoutingRequest) -> bool:
-        is_turn = request.prefix(self._conversations.endings).continued_blocks and not request.batch
-        if not (is_turn and self._conversations.filling):
+        prefix = request.prefix(self._conversations.endings)
+        if not (self._conversations.filling and prefix.continued_blocks) or request.batch:
             return False
         return self._config.current.routing.policy == "cache-aware" and request.pinned_to is None
 

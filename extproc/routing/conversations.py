@@ -5,7 +5,7 @@ is like any one-shot request: it is never counted here, and never kept from a se
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
 
@@ -41,7 +41,7 @@ class _Footprint:
     """What one server's live conversations take of its cache. A prefix that they share counts once."""
 
     def __init__(self) -> None:
-        self._users: Counter[int] = Counter()  # by block
+        self._users: dict[int, int] = {}  # by block
         self._distinct_bytes = 0
         self._bytes = 0
         self._tokens = 0
@@ -56,9 +56,15 @@ class _Footprint:
 
     def add(self, prefix: Prefix, tokens: int, counted_blocks: int = 0) -> None:
         """`counted_blocks` were added for the turn before, and `tokens` leaves that turn's out."""
-        size = bytes_in(len(prefix.blocks))
-        self._distinct_bytes += size - bytes_in(self.match(prefix.blocks))
-        self._users.update(prefix.blocks[counted_blocks:])
+        blocks = prefix.blocks
+        users = self._users
+        shared = counted_blocks
+        while shared < len(blocks) and blocks[shared] in users:
+            users[blocks[shared]] += 1
+            shared += 1
+        users.update(dict.fromkeys(blocks[shared:], 1))
+        size = bytes_in(len(blocks))
+        self._distinct_bytes += size - bytes_in(shared)
         self._bytes += size - bytes_in(counted_blocks)
         self._tokens += tokens
 

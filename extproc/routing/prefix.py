@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, compress, islice, pairwise
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -82,9 +82,11 @@ def hash_prompt(
 
 def _continued_blocks(text: memoryview, blocks: list[int], end: int, earlier: Mapping[int, Ending]) -> int:
     """Whole blocks in common are not enough: two questions about one document have those."""
-    for block in islice(filter(earlier.__contains__, reversed(blocks)), _MAX_ENDINGS_TRIED):
-        ending = earlier[block]
-        count = blocks.index(block) + 1
+    if earlier.keys().isdisjoint(reversed(blocks)):
+        return 0
+    counts = compress(range(len(blocks), 0, -1), map(earlier.__contains__, reversed(blocks)))
+    for count in islice(counts, _MAX_ENDINGS_TRIED):
+        ending = earlier[blocks[count - 1]]
         if ending.offset <= end and ending.digest == xxh3_64_intdigest(text[_OFFSETS[count] : ending.offset]):
             return count if ending.offset < end else ending.continued_blocks  # a repeat is what it repeats
     return 0
