@@ -114,11 +114,16 @@ class Conversations:
         if prefix.continued_blocks:
             self._add_turn(opened, prefix)
 
-    def close(self, opened: OpenRequest, now: float) -> None:
+    def close(self, opened: OpenRequest, now: float, *, is_cached: bool) -> None:
+        """A turn that its server never read, such as one that is too long, holds no room."""
         prefix = opened.request.prefix()
         conversation = self._live.get(prefix.blocks[-1]) if prefix.continued_blocks else None
-        if conversation and conversation.prefix is prefix:
+        if conversation is None or conversation.prefix is not prefix:
+            return
+        if is_cached:
             conversation.idle_since = now
+        else:
+            self._remove(self._live.pop(prefix.blocks[-1]))
 
     def tick(self, now: float) -> None:
         """Lets go of the conversations that have fallen idle."""

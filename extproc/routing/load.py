@@ -83,10 +83,11 @@ class LoadTracker:
         state = self.states[opened.server]
         state.close(opened, now)
         self._index.close(prefix)
-        self.conversations.close(opened, now)
+        is_cached = opened.has_started or verdict not in PROMPT_UNREAD
+        self.conversations.close(opened, now, is_cached=is_cached)
         if usage:
             self._index.correct(opened, usage)
-        if not opened.has_started and verdict in PROMPT_UNREAD:
+        if not is_cached:
             self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
         self._index.trim(opened.server)
         if opened.on_pod:

@@ -46,6 +46,7 @@ async def test_after_its_own_wait_a_cold_turn_gets_429_and_is_not_charged():
         assert (cold.client.status, cold.client.headers["retry-after"]) == (429, "5")
         assert b"room in its cache" in cold.client.body
         assert rig.charged == charged
+        assert rig.outcomes[-1].wait_reason == "cache_room"
 
 
 async def test_after_its_own_wait_a_cold_turn_goes_to_the_fallback():

@@ -86,6 +86,15 @@ def test_a_shared_system_prompt_counts_once_and_idle_conversations_lapse():
     assert live_tokens(rig) == 0
 
 
+def test_a_turn_that_the_server_rejects_holds_no_room():
+    rig = sized(Rig("a"))
+    rig.serve(turn("long", 0))
+    lease = rig.place(turn("long", 100))
+    assert live_tokens(rig) > CACHE_TOKENS
+    lease.release(outcome("client_error"))
+    assert live_tokens(rig) == 0
+
+
 def test_a_cold_turn_goes_to_the_pod_with_room_however_busy():
     rig, _ = short_of_cache("ab")
     rig.set_pods("abc")
