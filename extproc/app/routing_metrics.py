@@ -1,9 +1,10 @@
 """The metrics of endpoints, the queue and picks."""
 
 from collections import Counter as Tally
+from collections import defaultdict
 from collections.abc import Callable
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Histogram
 
 from extproc.app.context import AppContext
 from extproc.domain.values import Outcome
@@ -133,7 +134,8 @@ def _export_picks(context: AppContext) -> None:
     help = "Requests that Envoy sent elsewhere than we picked, beyond what its retries explain."
     export_value(context.metrics, "extproc_picks_ignored_total", help, lambda: steering.ignored)
     help = "Prompt tokens found in the server's cache: as routing predicted, and as the server reported."
-    hits = Counter("extproc_cache_hit_tokens_total", help, ("pool", "source"), registry=context.metrics)
+    hits: defaultdict[tuple[str, str], int] = defaultdict(int)
+    export(context.metrics, "extproc_cache_hit_tokens_total", help, ("pool", "source"), hits.items)
 
     def record_hits(outcome: Outcome) -> None:
         pick, usage = outcome.pick, outcome.usage
@@ -141,9 +143,9 @@ def _export_picks(context: AppContext) -> None:
             return
         matched = (pick.split if pick.split and pick.split.result == "ok" else pick).matched_tokens
         # The pick counted estimated tokens, so its share is applied to the real count.
-        hits.labels(pick.pool, "predicted").inc(round(usage.input * matched / pick.prompt_tokens))
+        hits[pick.pool, "predicted"] += round(usage.input * matched / pick.prompt_tokens)
         if usage.cached_input is not None:
-            hits.labels(pick.pool, "reported").inc(usage.cached_input)
+            hits[pick.pool, "reported"] += usage.cached_input
 
     context.outcomes.subscribe(steering.record)
     context.outcomes.subscribe(record_hits)

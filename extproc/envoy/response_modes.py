@@ -10,7 +10,7 @@ from extproc.envoy.call import Replies
 from extproc.envoy.channel import SLICE_BYTES
 from extproc.envoy.envoy_errors import as_refusal, is_envoys_error
 from extproc.exchange.ending import DEADLINE_EXCEEDED, Deadline
-from extproc.exchange.exchange import Exchange, Phase
+from extproc.exchange.exchange import RESPONDING, Exchange, Phase
 from extproc.exchange.providers import headers_kept_from_client
 
 # Envoy charges a client that leaves whatever we last wrote, so the estimate is kept fresh.
@@ -81,7 +81,7 @@ class ResponseMode:
     def _usage_if_due(self) -> messages.Metadata | None:
         """Usage is due on the chunk that reports it, since SDKs hang up before the end, and now and then."""
         exchange = self._exchange
-        if exchange.phase is not Phase.RESPONDING:
+        if exchange.phase is not RESPONDING:
             is_due = self._refresh_at < math.inf
         else:
             is_due = exchange.usage_reports != self._written_reports or exchange.clock() > self._refresh_at

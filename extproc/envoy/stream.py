@@ -16,7 +16,7 @@ from extproc.envoy.path_prefix import split_prefix, with_prefix
 from extproc.envoy.request_body import RequestBody, let_others_run
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import DEADLINE_EXCEEDED
-from extproc.exchange.exchange import Mode, Phase
+from extproc.exchange.exchange import RESPONDING, Mode, Phase
 from extproc.exchange.headers import content_length
 from extproc.exchange.pipeline import LocalReply, RequestPipeline
 from extproc.exchange.route import RouteTarget
@@ -24,7 +24,6 @@ from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
 
 _INTERNAL_ERROR = Refusal(500, "internal_error", "The gateway failed while admitting the request.")
-_RESPONDING = Phase.RESPONDING  # an enum's member is slow to look up, for every token
 _REQUEST_MODES: dict[int, type[request_modes.RequestMode]] = {
     BUFFERED: request_modes.BufferedRequest,
     PARTIAL: request_modes.PartialRequest,
@@ -147,13 +146,13 @@ class Stream:
     def _answer(self, message: ProcessingRequest) -> tuple[Replies, bool]:
         """Gives a message's replies, and whether the exchange goes on. This runs for every token."""
         if message.HasField("response_body"):
-            if self._exchange.phase < _RESPONDING:
+            if self._exchange.phase < RESPONDING:
                 self._begin_unheaded_response()
             body = message.response_body
             replies = self._response.on_body(body.body, body.end_of_stream)
         else:
             replies = self._answer_other(message)
-        return replies, self._exchange.phase <= _RESPONDING
+        return replies, self._exchange.phase <= RESPONDING
 
     def _begin_unheaded_response(self) -> None:
         if self._exchange.phase < Phase.RESPONDING:  # Envoy is set to skip the headers

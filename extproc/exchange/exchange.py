@@ -52,6 +52,8 @@ class Phase(IntEnum):
     SETTLED = auto()  # what it held is released, and its outcome is published
 
 
+RESPONDING = Phase.RESPONDING  # for code that runs for every token: an enum's member is slow to look up
+
 _NOTHING_PARSED = ParsedRequest()
 _NOT_SCREENED = Screening()
 _NO_EDITS = ResponseEdits()
@@ -264,7 +266,7 @@ class Exchange:
         This runs for every token.
         """
         response = self.response
-        if response is None or self.phase is not Phase.RESPONDING:
+        if response is None or self.phase is not RESPONDING:
             return b"" if self.is_cut_off else chunk
         if self.placement.provider and response.is_error:
             chunk = without_key(self.placement.provider, chunk)

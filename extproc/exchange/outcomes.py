@@ -62,4 +62,7 @@ class OutcomeBus:
         self._unread = []
         for reader in self._outcome_readers:
             for outcome in outcomes:
-                self._faults.contain(reader, outcome)
+                try:  # as `Faults.contain` does, without a call for each
+                    reader(outcome)
+                except Exception:
+                    self._faults.report("watcher")

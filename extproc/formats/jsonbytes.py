@@ -93,9 +93,14 @@ def text(value: object, limit: int = 256) -> str:
     return value[:limit].encode("utf-8", "replace").decode() if isinstance(value, str) else ""
 
 
-def set_member(data: bytes, key: str, value: bytes, *, add: bool = True) -> bytes:
-    """Puts `value`, already encoded, at every occurrence of a top-level key, or else at the object's end."""
-    located = members(data)
+def set_member(
+    data: bytes, key: str, value: bytes, *, add: bool = True, located: list[JsonMember] | None = None
+) -> bytes:
+    """Puts `value`, already encoded, at every occurrence of a top-level key, or else at the object's end.
+
+    A caller that has the `members` of `data` gives them as `located`, which saves a pass over it.
+    """
+    located = located or members(data)
     spans = [(member.start, member.end) for member in located if member.key == key]
     if not spans and add:
         at = located[-1].end if located else data.index(b"{") + 1

@@ -123,14 +123,16 @@ def with_settings(body: bytes, settings: Mapping[str, int]) -> bytes:
 
 def with_stream_options(body: bytes, *names: str) -> bytes:
     """Turns the options on and keeps their siblings. Options of the wrong type are left for the server."""
-    options = bytes(fields(body).get("stream_options", b"null"))
+    located = members(body)
+    given = [member for member in located if member.key == "stream_options"]
+    options = body[given[-1].start : given[-1].end] if given else b"null"
     if options == b"null":
         options = b"{}"
     if not options.startswith(b"{"):
         return body
     for name in names:
         options = set_member(options, name, b"true")
-    return set_member(body, "stream_options", options)
+    return set_member(body, "stream_options", options, located=located)
 
 
 def _flag(value: object) -> bool:

@@ -144,6 +144,8 @@ def pick_counts(source: Any, paths: dict[str, tuple[str, ...]]) -> TokenCounts:
         for path in candidates:
             outer, _, inner = path.partition(".")
             value = source.get(outer)
+            if value is None:
+                continue
             if inner:
                 value = value.get(inner) if isinstance(value, dict) else None
             if type(value) is int and 0 <= value <= MAX_TOKENS:

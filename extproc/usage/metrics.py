@@ -1,12 +1,14 @@
 """The metrics that are billed from, and OpenTelemetry's GenAI histograms."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Histogram
 
 from extproc.domain.values import NANOS_PER_UNIT, Outcome
 from extproc.formats.apis import DIALECTS
+from extproc.telemetry import export
 from extproc.usage.labels import Labels
 
 _GEN_AI = ("gen_ai_operation_name", "gen_ai_request_model", "gen_ai_response_model")
@@ -26,10 +28,13 @@ class UsageMetrics:
     def __init__(self, registry: CollectorRegistry, labels: Labels) -> None:
         self._labels = labels
 
-        # Each gives the series for some label values, cached because `labels` is most of an update's cost.
-        def counter(name: str, help: str, *more_labels: str) -> Callable[..., Counter]:
-            return cache(Counter(name, help, ("model", "tenant", *more_labels), registry=registry).labels)
+        # Totals by label values. The library's own counters take a lock for each update.
+        def counter(name: str, help: str, *more_labels: str) -> defaultdict[tuple[str, ...], float]:
+            totals: defaultdict[tuple[str, ...], float] = defaultdict(float)
+            export(registry, name, help, ("model", "tenant", *more_labels), totals.items)
+            return totals
 
+        # Gives the series for some label values, cached because `labels` is most of an update's cost.
         def histogram(name: str, help: str, buckets: Sequence[float], *more: str) -> Callable[..., Histogram]:
             return cache(Histogram(name, help, (*_GEN_AI, *more), registry=registry, buckets=buckets).labels)
 
@@ -75,7 +80,7 @@ class UsageMetrics:
         served = usage is not None and outcome.status < 300
         model = labels.model(outcome.model, served)
         tenant = labels.tenant(request.tenant)
-        self._requests(model, tenant, request.operation, outcome.result).inc()
+        self._requests[model, tenant, request.operation, outcome.result] += 1
 
         requested = labels.model(request.model, served) if request.model != outcome.model else model
         gen_ai = (request.operation, requested, model)
@@ -92,11 +97,11 @@ class UsageMetrics:
         }
         for kind, count in counts.items():
             if count is not None:
-                self._tokens(model, tenant, kind, usage.source).inc(count)
+                self._tokens[model, tenant, kind, usage.source] += count
         if usage.audio_seconds:
-            self._audio(model, tenant, usage.source).inc(usage.audio_seconds)
+            self._audio[model, tenant, usage.source] += usage.audio_seconds
         if outcome.cost:
-            self._cost(model, tenant).inc(outcome.cost / NANOS_PER_UNIT)
+            self._cost[model, tenant] += outcome.cost / NANOS_PER_UNIT
         if usage.source == "reported" and usage.input >= _MIN_TOKENS_FOR_RATIO and outcome.input_estimate:
             self._estimate_ratio(model).observe(outcome.input_estimate / usage.input)
         self._token_usage(*gen_ai, "input").observe(usage.input)

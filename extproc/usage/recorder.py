@@ -52,7 +52,9 @@ class RecordedExchange:
 
     @property
     def size(self) -> int:
-        return RECORD_BYTES + sum(len(body.data) for body in (self.prompt, self.reply) if body)
+        prompt_bytes = len(self.prompt.data) if self.prompt else 0
+        reply_bytes = len(self.reply.data) if self.reply else 0
+        return RECORD_BYTES + prompt_bytes + reply_bytes
 
     @property
     def searched_text(self) -> str:
