@@ -10,10 +10,10 @@ async def examine_admin_port(url: str, token: str | None) -> list[Finding]:
     async def read_page() -> str:
         return str((await call(f"{base_url(url)}/metrics", None, {})).body)
 
-    return [*await ask_sidecar("the sidecar at --admin-url", read_page), *await _billing_gaps(url, token)]
+    return [*await ask_sidecar("the sidecar at --admin-url", read_page), *await billing_gaps(url, token)]
 
 
-async def _billing_gaps(url: str, token: str | None) -> list[Finding]:
+async def billing_gaps(url: str, token: str | None) -> list[Finding]:
     """The prices and limits that can never apply, each with its fix. The metrics only name them."""
     subject = "prices and limits"
     try:

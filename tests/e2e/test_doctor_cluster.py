@@ -600,13 +600,6 @@ def test_a_cluster_that_cannot_be_examined_is_a_problem_with_its_cause(site):
         assert cause in problem
 
 
-def test_missing_crds_are_named(site):
-    """Last, since the cluster does not get them back."""
-    for name in ("envoyextensionpolicies.gateway.envoyproxy.io", "httproutes.gateway.networking.k8s.io"):
-        site.cluster.kubectl("delete", "crd", name)
-    site.expect("Install Envoy Gateway 1.9 or later, whose CRDs are missing")
-
-
 def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_found(site):
     def said(phrase):
         return any(phrase in each.text for each in site.findings())
@@ -623,3 +616,10 @@ def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_fou
     site.expect("Pages of https://app.example.com cannot", "Every tenant can call")
     site.add("SecurityPolicy", "cors", {"targetRefs": [GATEWAY], "cors": {"allowOrigins": origins}})
     site.expect("Every tenant can call")
+
+
+def test_missing_crds_are_named(site):
+    """Last, since the cluster does not get them back."""
+    for name in ("envoyextensionpolicies.gateway.envoyproxy.io", "httproutes.gateway.networking.k8s.io"):
+        site.cluster.kubectl("delete", "crd", name)
+    site.expect("Install Envoy Gateway 1.9 or later, whose CRDs are missing")

@@ -10,7 +10,7 @@ import msgspec
 import openai
 import pytest
 
-from extproc.doctor.probe_request import ProbeRequest
+from extproc.doctor.admin_port import billing_gaps
 from testkit.pods import Pod, Script, json_reply
 from testkit.product import Up, chat, pool
 from testkit.tenants import key_of, keyed_tenant, signed, tenant
@@ -146,7 +146,7 @@ def test_a_misspelt_price_shows_in_the_log_the_metrics_and_doctor(gateway):
     assert gateway.samples("extproc_billing_gaps") == []
     gateway.reload(config | {"prices": [*config["prices"], {"model": "mm", "input": 1}]})
     assert gateway.metric("extproc_billing_gaps", kind="price_for_no_model", subject="mm") == 1
-    [finding] = asyncio.run(ProbeRequest("", None, None, None, gateway.admin_address, None).billing_gaps())
+    [finding] = asyncio.run(billing_gaps(gateway.admin_address, None))
     assert (finding.verdict, finding.fix) == ("problem", "Did you mean `m`?")
     wait_for(lambda: gateway.logs("billing gap"))
     gateway.reload(config)

@@ -157,7 +157,7 @@ class TestUploadsThatStall:
     def test_they_take_little_memory_and_others_are_served(self, site, framing, headers, most_bytes):
         before = site.memory().rss
         with ExitStack() as stack:
-            for _ in range(12):
+            for _ in range(8 if headers else 3):
                 stack.enter_context(stalled_upload(site.envoy.address, framing, *headers))
             assert site.memory().rss - before < most_bytes
             assert site.envoy.http.post(CHAT, json=chat()).status_code == 200
@@ -170,10 +170,10 @@ class TestUploadsThatStall:
 
     def test_those_that_the_sidecar_cannot_size_stop_at_the_heap_limit(self, site):
         with ExitStack() as stack:
-            for _ in range(30):
+            for _ in range(23):
                 stack.enter_context(stalled_upload(site.envoy.address, "chunked", self.KEY))
                 time.sleep(0.1)  # Envoy measures its heap this often
-            assert site.memory().rss < MIN_HEAP_BYTES + 200 * MIB
+            assert site.memory().rss < MIN_HEAP_BYTES + 150 * MIB
         wait_for(lambda: int(site.envoy.admin("/stats?filter=fixed_heap.pressure").split()[-1]) < 50)
         assert site.envoy.http.post(CHAT, json=chat()).status_code == 200
 

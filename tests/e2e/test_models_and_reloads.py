@@ -170,7 +170,7 @@ def test_a_new_pool_serves_even_if_envoy_reads_its_route_before_its_cluster(run)
     envoy = run(Envoy([sidecar], {"default": [first.address]}))
     both = {"default": [first.address], "second": [second.address]}
     envoy.configure([sidecar], both, lambda _manager, clusters: clusters.pop())
-    wait_for(lambda: envoy.admin("/stats?filter=lds.update_attempt").split()[-1] == "2")
+    wait_for(lambda: envoy.admin("/stats?filter=rds.gateway.config_reload$").split()[-1] == "2")
     envoy.configure([sidecar], both)
     wait_for(lambda: answers_afresh(envoy, "n"), 10)
     assert second.received

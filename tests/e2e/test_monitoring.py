@@ -23,6 +23,14 @@ GROUPS = yaml.safe_load(RULE_FILE.read_text())["groups"]
 RULES = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 
+# Declared, but given a series only by a bug, a full cache or a prefiller.
+WITHOUT_SERIES_HERE = (
+    "extproc_internal_faults_total",
+    "extproc_cache_shortage_turns_total",
+    "extproc_prefills_total",
+    "extproc_split_decisions_total",
+)
+
 STEADY, RISING = "0x60", "0+60x60"
 STALLED = "extproc_ledger_stalled_seconds"
 ALLOWED, FAILED, TIMEOUTS = (
@@ -314,8 +322,8 @@ def test_every_alert_reads_series_that_exist(scraped):
         selectors = re.findall(r"\b(?:extproc_|envoy_|gen_ai_server_)\w+(?:{.*?})?", rule["expr"])
         assert selectors
         for selector in selectors:
-            if selector == "extproc_internal_faults_total":  # declared, but only a bug gives it a series
-                assert selector in scraped.http.get("/api/v1/metadata").json()["data"]
+            if (name := selector.partition("{")[0]) in WITHOUT_SERIES_HERE:
+                assert name in scraped.http.get("/api/v1/metadata").json()["data"]
             else:
                 assert scraped.query(selector), selector
 

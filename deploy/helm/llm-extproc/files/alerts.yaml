@@ -181,7 +181,7 @@ groups:
         expr: |
           sum without (priority) (
             increase(extproc_shed_requests_total[5m]) > 0
-            or (extproc_shed_requests_total unless extproc_shed_requests_total offset 5m)
+            or (extproc_shed_requests_total > 0 unless extproc_shed_requests_total offset 5m)
           )
         labels: {severity: critical}
         annotations:
