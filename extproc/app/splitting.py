@@ -27,6 +27,15 @@ def build_splitter(context: AppContext, router: Router) -> Splitter:
     def prefillers() -> Samples:
         return [((name,), len(pool.prefillers)) for name, pool in planner.pools.items()]
 
+    def start_at_zero() -> None:
+        """So that a rate shows the first failure too."""
+        for pool in planner.pools:
+            decisions.labels(pool, "no_prefiller")
+            for result in ("failed", "timed_out", "no_handle"):
+                prefills.labels(pool, result)
+
+    context.fleet.subscribe(start_at_zero)
+    context.config.subscribe(start_at_zero)
     export(registry, "extproc_prefillers", "Endpoints that can prefill for a pool.", ("pool",), prefillers)
     context.outcomes.subscribe(count)
     return Splitter(planner, context.http)

@@ -246,7 +246,7 @@ def scraped(run_for_module, tmp_path_factory):
     pod = run(Pod())
     fallbacks = [{"model": "m"}, {"provider": "hosted", "model": "closed-to-all"}]
     config = {
-        "pools": [pool(pod), {"name": "empty", "endpoints": [], "models": ["absent"]}],
+        "pools": [pool(pod), {"name": "empty", "endpoints": [], "models": ["absent"], "prefill": {}}],
         "providers": [
             {"name": "hosted", "url": f"https://localhost:{free_address().split(':')[1]}", "apis": ["chat"]}
         ],
