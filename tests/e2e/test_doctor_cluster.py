@@ -486,6 +486,11 @@ def test_sglang_must_report_cached_tokens_where_they_are_priced(site, flags):
     site.expect(*["Add --enable-cache-report to SGLang's"] * (not flags))
 
 
+def test_a_prefiller_with_no_connector_is_found(site):
+    site.add_pod("second", {"app": "llama", "llm-d.ai/role": "prefill"}, image="vllm/vllm-openai")
+    site.expect("Add --kv-transfer-config to vLLM's")
+
+
 def test_a_service_that_misses_a_pod_of_the_pool_is_found(site):
     site.put("Service", "/spec/selector/track", "stable", "llm-extproc-pool-llama")
     site.expect("No Service behind our routes selects Pod llm/llama")

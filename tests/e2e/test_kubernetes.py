@@ -17,7 +17,7 @@ from extproc.local.children import free_address
 from testkit.browser import chromium
 from testkit.deployed import Deployed, Relay, environment_of, expand
 from testkit.kubernetes import CHART, CommandFailed, Kubernetes, documents, render
-from testkit.pods import Pod, Script
+from testkit.pods import Pod, Script, json_reply
 from testkit.product import Envoy, Sidecar, Up, chat, client_for
 from testkit.programs import ROOT, outside_data, program
 from testkit.waiting import wait_for
@@ -358,6 +358,26 @@ def test_up_follows_a_selector_in_the_namespace_of_its_kubeconfig(cluster, names
     wait_until_serving(gateway.http, a, b)
     gateway.reload({"pools": [{"name": "listed", "endpoints": [a.address]}]})
     wait_for(lambda: not gateway.samples(STALENESS))
+
+
+def test_prefillers_are_found_by_label_and_by_selector_and_get_no_whole_request(
+    cluster, namespace, port, run
+):
+    decoder, *prefillers = (run(Pod(host=f"127.0.0.{n}", port=port)) for n in (2, 3, 4))
+    cluster.add_pod("decoder", "127.0.0.2", LLAMA, namespace)
+    cluster.add_pod("labelled", "127.0.0.3", LLAMA | {"llm-d.ai/role": "prefill"}, namespace)
+    cluster.add_pod("selected", "127.0.0.4", {"app": "prefill"}, namespace)
+    for pod in prefillers:
+        pod.script = json_reply({"kv_transfer_params": {"do_remote_prefill": True, "from": pod.address}})
+    kubeconfig = cluster.write_kubeconfig("up", {"token": "test-admin"}, namespace)
+    prefill = {"selector": "app=prefill", "when": "always"}
+    pools = [{"name": "llama", "selector": "app=llama", "ports": [port], "prefill": prefill}]
+    config = {"pools": pools, "routing": {"policy": "round-robin"}}
+    gateway = run(Up(config, env={"KUBECONFIG": str(kubeconfig)}))
+    wait_for(lambda: gateway.metric("extproc_endpoint_load_known") == 3)  # which names their engine
+    wait_until_serving(gateway.http, decoder)
+    handles = {each.json["kv_transfer_params"]["from"] for each in decoder.received}
+    assert handles == {pod.address for pod in prefillers}
 
 
 def test_missing_rights_and_a_bad_selector_are_named_and_recovery_needs_no_restart(cluster, namespace, run):
