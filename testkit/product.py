@@ -36,6 +36,11 @@ def chat(content="Hello", model="m", **fields):
     return {"model": model, "messages": [{"role": "user", "content": content}], **fields}
 
 
+def token_prompt(**fields):
+    """A completion of nine token ids, whose size needs no estimating."""
+    return {"model": "m", "prompt": list(range(9)), **fields}
+
+
 def client_for(address, **options):
     return httpx.Client(
         base_url=f"http://{address}", timeout=60, trust_env=False, verify=TRUST_NOBODY, **options

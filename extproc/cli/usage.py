@@ -125,8 +125,8 @@ async def _from_sidecar(query: UsageQuery, url: str, token: str | None) -> Repor
     asked |= {"bucket": query.bucket} if query.bucket else {}
     async with call("GET", url, token, params=asked) as reply:
         answer = await reply.json()
-    # A sidecar of release 1 does not give the period.
-    rows = [row | period_of(query, row["start_time"]) for row in answer["data"]]
+    # A sidecar of release 1 gives neither seconds of audio nor the period.
+    rows = [{"audio_seconds": 0} | row | period_of(query, row["start_time"]) for row in answer["data"]]
     return Report(query, answer["currency"], rows)
 
 

@@ -79,7 +79,7 @@ _ESCAPES = (
     (b"\\\\", b"/"),
     (b'\\"', b"'"),
     (b"\\n", b"\n"),
-    (b"\\t", b" "),
+    (b"\\t", b"\t"),
     (b"\\r\n", b"\n"),
     (b"\\r", b"\n"),
     (b"\\/", b"/"),
@@ -152,7 +152,8 @@ def _count_features(text: bytes) -> list[float]:
         (classes >> _DIGIT & _LOWEST_BITS).bit_count(),
         punctuation.bit_count() - _deep_in_runs(punctuation) * 0.75,
         spaces.bit_count(),
-        (classes >> _LINE_BREAK & _LOWEST_BITS).bit_count(),
+        # Tokenizers join a run of spaces or of tabs, and seldom a mix of them.
+        (classes >> _LINE_BREAK & _LOWEST_BITS).bit_count() + text.count(b" \t"),
         *scripts,
     ]
 

@@ -4,10 +4,10 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import structlog
@@ -38,6 +38,7 @@ class _Call:
 
     connection: Any = None  # the driver's, while a thread uses it
     abandoned: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)  # keeps an interrupt from the next user
 
 
 class Database:
@@ -166,7 +167,7 @@ class Database:
     def _transact(self, call: _Call, begin: str, work: Callable[[Connection], T]) -> T:
         self._thread.call = call
         self._stop_if_abandoned()
-        with self._engine.connect() as db:
+        with self._engine.connect() as db, self._kept_from_reuse_if_abandoned(call, db):
             # A new connection may have reached a standby, while the older ones are to the primary.
             if not db.info.get("is_checked"):
                 self._driver.check(db)
@@ -176,6 +177,17 @@ class Database:
             result = work(db)
             db.commit()
             return result
+
+    @contextmanager
+    def _kept_from_reuse_if_abandoned(self, call: _Call, db: Connection) -> Iterator[None]:
+        """An interrupt that comes as a transaction ends breaks its connection without failing it."""
+        try:
+            yield
+        finally:
+            with call.lock:
+                call.connection = None
+            if call.abandoned:
+                db.invalidate()
 
     def _stop_if_abandoned(self) -> None:
         """SQLite ignores an interrupt that comes between two statements."""
@@ -192,9 +204,9 @@ class Database:
     def _abandon(self, call: _Call) -> None:
         """Frees the call's thread, if it is still waiting for the database."""
         call.abandoned = True
-        if connection := call.connection:
-            with suppress(Exception):  # it may have closed in the meantime
-                self._driver.interrupt(connection)
+        with call.lock, suppress(Exception):  # the connection may have closed in the meantime
+            if call.connection:
+                self._driver.interrupt(call.connection)
 
 
 @asynccontextmanager

@@ -12,11 +12,12 @@ import pytest
 
 from extproc.doctor.admin_port import billing_gaps
 from testkit.pods import Pod, Script, json_reply
-from testkit.product import Up, chat, pool
+from testkit.product import Up, chat, pool, token_prompt
 from testkit.tenants import key_of, keyed_tenant, signed, tenant
 from testkit.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 TOKENS = {"tokens": 1000, "per": "month"}
 TENANTS = [
     *(tenant(name, TOKENS) for name in ("exact", "burst", "errors", "leaver", "stream-leaver", "choices")),
@@ -26,7 +27,7 @@ TENANTS = [
     tenant("watched", {"requests": 1, "per": "month", "reportOnly": True}),
     tenant("payer", {"spend": 0.001, "per": "month"}),
 ]
-PROMPT_TOKENS = 9  # the estimate for chat()
+PROMPT_TOKENS = 9  # of token_prompt()
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def used(gateway, name):
 
 def test_a_reservation_settles_to_the_reported_count(gateway, pod):
     pod.script = json_reply({"usage": {"prompt_tokens": 7, "completion_tokens": 3}})
-    reply = ask(gateway, "exact", max_tokens=500)
+    reply = gateway.http.post(COMPLETIONS, json=token_prompt(max_tokens=500), headers=signed("exact"))
     assert reply.headers["x-ratelimit-remaining-tokens"] == str(1000 - 500 - PROMPT_TOKENS)
     assert used(gateway, "exact") == 10
 
@@ -81,8 +82,8 @@ async def test_200_parallel_streams_do_not_overshoot(gateway, pod):
     pod.token_seconds = 0.01
 
     async def stream(http):
-        body = msgspec.json.encode(chat(stream=True, max_tokens=41))
-        async with http.post(gateway.url + CHAT, data=body, headers=signed("burst")) as reply:
+        body = msgspec.json.encode(token_prompt(stream=True, max_tokens=41))
+        async with http.post(gateway.url + COMPLETIONS, data=body, headers=signed("burst")) as reply:
             await reply.read()
             return reply.status
 
@@ -101,17 +102,17 @@ def test_an_error_costs_no_tokens(gateway, pod, status):
     assert used(gateway, "errors") == 0
 
 
-def test_hanging_up_on_an_unstreamed_request_costs_its_prompt(gateway, pod):
-    pod.script = Script([b"{}"], hold_headers=30)
+def test_hanging_up_on_an_unstreamed_request_costs_the_time_that_the_pod_worked(gateway, pod):
+    pod.token_seconds = 0.01
     with pytest.raises(httpx.ReadTimeout):
         ask(gateway, "leaver", httpx.Timeout(60, read=1), max_tokens=900)
-    assert used(gateway, "leaver") == PROMPT_TOKENS
+    assert PROMPT_TOKENS < used(gateway, "leaver") < 1000
 
 
 def test_hanging_up_on_a_stream_costs_what_was_sent_once(gateway, pod):
-    pod.script = Script([b'data: {"choices":[{"delta":{"content":"word"}}]}\n\n' * 3, threading.Event()])
-    body = chat(stream=True, max_tokens=50)
-    with gateway.http.stream("POST", CHAT, json=body, headers=signed("stream-leaver")) as reply:
+    pod.script = Script([b'data: {"choices":[{"text":"word"}]}\n\n' * 3, threading.Event()])
+    body = token_prompt(stream=True, max_tokens=50)
+    with gateway.http.stream("POST", COMPLETIONS, json=body, headers=signed("stream-leaver")) as reply:
         next(reply.iter_bytes())
     line = gateway.settled(reply)
     assert (line["outcome"], line["usage"]["source"]) == ("aborted", "estimated")

@@ -10,14 +10,14 @@ import pytest
 import valkey
 
 from testkit.pods import Pod, Script
-from testkit.product import Envoy, Sidecar, Up, chat, pool
+from testkit.product import Envoy, Sidecar, Up, chat, pool, token_prompt
 from testkit.services import Valkey
 from testkit.tenants import signed, tenant
 from testkit.waiting import wait_for
 
-CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 TOKENS = {"tokens": 1000, "per": "month"}
-FIFTY_TOKENS = chat(max_tokens=41)
+FIFTY_TOKENS = token_prompt(max_tokens=41)
 
 
 class Replicas:
@@ -33,10 +33,10 @@ class Replicas:
         self.envoys = [run(Envoy([sidecar], {"default": [self.pod.address]})) for sidecar in self.sidecars]
 
     def ask(self, replica, name, body=FIFTY_TOKENS):
-        return self.envoys[replica].http.post(CHAT, json=body, headers=signed(name))
+        return self.envoys[replica].http.post(COMPLETIONS, json=body, headers=signed(name))
 
     def taken(self, replica, name):
-        refusal = self.ask(replica, name, chat(max_tokens=10**6))
+        refusal = self.ask(replica, name, token_prompt(max_tokens=10**6))
         return 1000 - int(refusal.headers["x-ratelimit-remaining-tokens"])
 
     def wait_until(self, **metrics):
@@ -61,7 +61,7 @@ async def test_200_parallel_streams_share_one_limit(replicas):
     body = msgspec.json.encode(FIFTY_TOKENS | {"stream": True})
 
     async def stream(http, envoy):
-        async with http.post(envoy.url + CHAT, data=body, headers=signed("burst")) as reply:
+        async with http.post(envoy.url + COMPLETIONS, data=body, headers=signed("burst")) as reply:
             await reply.read()
             return reply.status
 
@@ -132,7 +132,7 @@ def test_the_ledger_restores_what_valkey_lost_and_doubles_nothing(replicas, run,
             with valkey.from_url(config["valkey"]) as client:
                 client.flushdb()
         gateway = run(Up(config))
-        reply = gateway.http.post(CHAT, json=FIFTY_TOKENS, headers=signed("a"))
+        reply = gateway.http.post(COMPLETIONS, json=FIFTY_TOKENS, headers=signed("a"))
         assert reply.headers["x-ratelimit-remaining-tokens"] == str(remaining)
         assert gateway.stop() == 0
 
@@ -141,8 +141,8 @@ def test_a_dead_replicas_reservations_expire_and_its_usage_stays(replicas):
     """Last in the file, since the replica stays dead."""
     replicas.ask(0, "crash")
     replicas.pod.script = Script([b": hello\n\n", threading.Event()])
-    body = chat(stream=True, max_tokens=491)
-    with replicas.envoys[0].http.stream("POST", CHAT, json=body, headers=signed("crash")):
+    body = token_prompt(stream=True, max_tokens=491)
+    with replicas.envoys[0].http.stream("POST", COMPLETIONS, json=body, headers=signed("crash")):
         replicas.pod.script = None
         assert (replicas.ask(1, "crash").status_code, replicas.taken(1, "crash")) == (429, 550)
         replicas.sidecars[0].stop(signal.SIGKILL)

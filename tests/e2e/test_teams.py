@@ -189,7 +189,10 @@ def test_release_1s_store_opens_whole_and_release_1_runs_on_the_migrated_one(run
     def check_holds(sidecar, done):
         client = sdk(sidecar.api_address, key_of("filed"))
         for batch, output, _ in done:
-            assert finish(client, batch)[:2] == (batch, output) and len(output) == 2
+            found, lines, _ = finish(client, batch)
+            # Release 1 neither stores nor shows a batch's model.
+            assert found.model_dump(exclude={"model"}) == batch.model_dump(exclude={"model"})
+            assert lines == output and len(output) == 2
         assert usage_of(sidecar, tenant="filed")["requests"] == 2 * len(done)
 
     old = run(Sidecar(config, *store.flags, command=release_1()))

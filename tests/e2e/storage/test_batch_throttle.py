@@ -29,8 +29,9 @@ def test_batch_fills_an_idle_engine_and_gives_way_to_a_live_request(run):
         assert 0 < gateway.metric("extproc_batch_lines_inflight") < 40
         client.batches.cancel(batch.id)
         assert finish(client, batch)[0].request_counts.cancelled == 500
-        assert gateway.metric("extproc_tokens_total", type="output") == 2
-        assert usage_of(gateway, batch="true") == {}
+        assert gateway.metric("extproc_tokens_total", type="output", source="reported") == 2
+        # The lines that the cancel stopped pay for their time. Those that gave way, or never ran, do not.
+        assert 0 < usage_of(gateway, batch="true")["requests"] <= 41
 
 
 def test_only_a_few_lines_run_beside_live_traffic(run):

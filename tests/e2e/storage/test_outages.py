@@ -147,9 +147,9 @@ def test_lasting_server_error_ends_in_the_error_file_but_a_pod_that_is_away_is_w
     pod = run(Pod())
     sidecar = run(Sidecar({"pools": [pool(pod)], "dataDir": "data"}, command=impatient))
     client = sdk(sidecar.api_address)
-    pod.script = Script([b"<h1>Bad Gateway</h1>"], 502, {"content-type": "text/html"})
+    pod.script = Script([b"<h1>Server Error</h1>"], 500, {"content-type": "text/html"})
     batch, _, [error] = finish(client, submit(client, [request_line("a")]))
-    assert (error["response"]["status_code"], error["response"]["body"]) == (502, "<h1>Bad Gateway</h1>")
+    assert (error["response"]["status_code"], error["response"]["body"]) == (500, "<h1>Server Error</h1>")
     assert (batch.status, len(pod.received)) == ("completed", 6)
 
     pod.close()

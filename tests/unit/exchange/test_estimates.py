@@ -401,3 +401,17 @@ async def test_leaving_a_response_while_it_reasons_unseen_pays_for_the_time():
         await envoy.response_body(b'data: {"type":"response.in_progress"}\n\n')
         await work(rig, 3, SPEED)
         assert (await leave(rig, envoy))[1:] == estimated(300)[1:]
+
+
+async def test_a_burst_of_tiny_chats_on_a_model_that_has_never_answered_stays_near_its_limit():
+    real_tokens = 35  # SmolLM2's template is 30 of them
+    tiny = chat(messages=[{"role": "user", "content": "Hi there"}], max_tokens=1)
+    async with running({"tenants": [tenant("acme", {"tokens": 600, "per": "day"})]}) as rig:
+        admitted = sum([bool((await send(rig, tiny)).upstream.body) for _ in range(50)])
+        assert 300 < admitted * real_tokens < 780
+
+
+async def test_spaces_mixed_with_tabs_are_not_taken_for_indentation():
+    mixed = chat(messages=[{"role": "user", "content": " \t" * 1500}], max_tokens=1)  # 1,539 for SmolLM2
+    async with running({"tenants": [tenant("acme", {"tokens": 1150, "per": "day"})]}) as rig:
+        assert (await send(rig, mixed)).client.status == 429
