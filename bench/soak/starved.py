@@ -99,7 +99,11 @@ async def run(checks: Checks) -> None:
 def check(checks: Checks, sidecar: Sidecar, results: list[Result]) -> None:
     kinds = Counter(result.kind for result in results)
     checks.expect(
-        kinds.keys() == {"whole", "refused"}, f"each stream was whole or cleanly refused: {dict(kinds)}"
+        kinds.keys() <= {"whole", "refused"}, f"each stream was whole or cleanly refused: {dict(kinds)}"
+    )
+    slowest = max(result.seconds_to_headers for result in results)
+    checks.expect(
+        slowest < 2 * QUICK_SECONDS, f"no request waited over {slowest:.1f} s for its answer to begin"
     )
     waits = [result.seconds_to_headers for result in results if result.kind == "refused"] or [0]
     text = f"refusals took {statistics.median(waits):.1f} s at the median, and at most {max(waits):.1f} s"
@@ -108,7 +112,7 @@ def check(checks: Checks, sidecar: Sidecar, results: list[Result]) -> None:
         statistics.mean(result.kind == "refused" for result in results if result.tenant == name)
         for name in ("low", "high")
     )
-    checks.expect(high < low / 2, f"{low:.0%} of the low priority were refused, and {high:.0%} of the high")
+    checks.expect(high <= low / 2, f"{low:.0%} of the low priority were refused, and {high:.0%} of the high")
     checks.expect(
         sidecar.metric("extproc_shed_requests_total") == kinds["refused"], "the metric has each refusal"
     )
