@@ -5,7 +5,6 @@ import heapq
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -106,7 +105,10 @@ class ConsoleUsageApi:
             totals.setdefault(name, Counter())["refusals"] = count
 
         config = self._config.current
-        title_of = self._tenants.name_of if by == "tenant" else str
+
+        def title_of(name: str) -> str:
+            return self._tenants.name_of(name) if by == "tenant" else name
+
         return await json_reply(
             lambda: {
                 "start": start,
@@ -138,7 +140,10 @@ class ConsoleUsageApi:
             unknown = (row for row in wanted if not row.group.get(CACHE_REPORTED, True))
             return _summed(wanted, unknown, by_bucket, by if by_name else None)
 
-        return partial(asyncio.to_thread, sums), [name for name in others if not others[name]]
+        async def read(by_bucket: bool, by_name: bool, names: Sequence[str] | None) -> Sums:
+            return await asyncio.to_thread(sums, by_bucket, by_name, names)
+
+        return read, [name for name in others if not others[name]]
 
     async def _ledger_source(self, by: str, span: Span, start: int, end: int) -> tuple[ReadSums, list[str]]:
         """The ledger has 0 for "not reported", so a model with no cached token at all counts as unknown."""

@@ -115,6 +115,7 @@ function openForm(title, fields, buttons, submit) {
       trouble.textContent = error.message;
     }
     form.inert = false;
+    event.submitter.focus(); // the form lost the focus while it was inert
     dispatchEvent(new Event("tenantchange"));
   });
   open(title, form);
