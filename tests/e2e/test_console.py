@@ -23,6 +23,7 @@ from testkit.tenants import bearer, key_of, signed, tenant
 CHAT = "/v1/chat/completions"
 TOKEN = "sésame-芝麻"
 HOSTILE = '<img src=x onerror="document.title=1"><b>bold</b>'
+ON_SQLITE = pytest.mark.parametrize("new_store", ["sqlite"], indirect=True)  # where the store plays no part
 TWO_RANKS = b'vllm:num_requests_waiting{engine="0"} 0\nvllm:num_requests_waiting{engine="1"} 0\n'
 LONG_NAME = "some-organisation/a-very-long-model-name-70B-Instruct-FP8-dynamic-tuned-for-support"
 ARGUMENTS = '{"city":"\\u6771\\u4eac"}'
@@ -470,6 +471,7 @@ def test_a_month_of_many_tenants_is_whole_and_never_stands_under_another_label(p
     page.unroute_all(behavior="ignoreErrors")
 
 
+@ON_SQLITE
 def test_one_of_many_is_found_and_all_fits_a_phone(page, large, many_pods):
     def is_all_visible():
         cut = "(node) => node.clientWidth && node.scrollWidth > node.clientWidth + 1"
@@ -494,6 +496,7 @@ def test_one_of_many_is_found_and_all_fits_a_phone(page, large, many_pods):
     expect(pods.locator("[data-title=Models]")).to_have_text([f"{LONG_NAME}-2"])
 
 
+@ON_SQLITE
 def test_another_sites_page_cannot_write_to_an_open_admin_port(browser, large, pod):
     sidecar, _ = large
     url = f"http://{sidecar.admin_address}/v1/organization/projects"
