@@ -144,7 +144,9 @@ class Prober:
     def _on_fleet_change(self) -> None:
         before = self._schedules
         self._schedules = {
-            endpoint: before.pop(endpoint, None) or (_Schedule("/v1/models"), _Schedule("/metrics"))
+            endpoint: before.pop(endpoint)
+            if endpoint in before
+            else (_Schedule("/v1/models"), _Schedule("/metrics"))
             for endpoint in self._fleet.endpoints
         }
         for schedules in before.values():

@@ -59,7 +59,7 @@ class _BrokenServer(SimulatedServer):
 
 async def demo(overrides: dict[str, Any], logs: LogWriter, once: bool) -> None:
     """Sends a first round of samples, prints their counts, and unless `once` goes on sending."""
-    servers = {
+    servers: dict[str, list[SimulatedServer]] = {
         LARGE: [SimulatedServer([LARGE], first_token, 0.012) for first_token in (0.07, 0.09, 0.12)],
         SMALL: [SimulatedServer([SMALL], 0.03, 0.005)],
         BROKEN: [_BrokenServer([BROKEN])],

@@ -135,13 +135,13 @@ class ConsoleUsageApi:
         for answer in filter(None, others.values()):
             rows += msgspec.json.decode(answer, type=list[UsageRow])
 
-        def sums(by_bucket: bool, by_name: bool, names: Sequence[str] | None) -> Sums:
+        def sum_up(by_bucket: bool, by_name: bool, names: Sequence[str] | None) -> Sums:
             wanted = [row for row in rows if row.start >= start and (names is None or row.group[by] in names)]
             unknown = (row for row in wanted if not row.group.get(CACHE_REPORTED, True))
             return _summed(wanted, unknown, by_bucket, by if by_name else None)
 
         async def read(by_bucket: bool, by_name: bool, names: Sequence[str] | None) -> Sums:
-            return await asyncio.to_thread(sums, by_bucket, by_name, names)
+            return await asyncio.to_thread(sum_up, by_bucket, by_name, names)
 
         return read, [name for name in others if not others[name]]
 
