@@ -49,6 +49,7 @@ class Installed:
                 "prices": [{"model": "m", "input": 1, "output": 1}],  # so that Envoy fails closed
                 "valkey": stack.enter_context(closing(Valkey())).url,
                 "drain": {"delaySeconds": drain_delay},
+                "admission": {"maxLagSeconds": 0},  # or a busy machine makes the replicas shed requests
             }
             self._upgrade()
             self._endpoints_file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "endpoints.json"
