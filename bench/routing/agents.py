@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import astuple
 from functools import partial
@@ -62,8 +62,7 @@ def print_replay(seed: int) -> bool:
     with ExitStack() as stack:
         pods = stack.enter_context(modelled_pods(len(runs) * len(PODS), PODS[0].cache_tokens, REPLAY_SPEED))
         routers = [_ROUTERS[router](pods[at :: len(runs)]) for at, (_, router) in enumerate(runs)]
-        with ThreadPoolExecutor(4) as starters:
-            addresses = list(starters.map(stack.enter_context, routers))
+        addresses = [stack.enter_context(router) for router in routers]
         clients = [_Clients(workloads[name].calls, at) for (name, _), at in zip(runs, addresses, strict=True)]
         uvloop.run(_run_all(clients))
     scores: Scores = {name: {} for name in workloads}
