@@ -94,7 +94,7 @@ def _report(scores: Scores) -> bool:
     """Prints the best rival's row and ours for each workload."""
     print(
         "| Agents | Router | Turns a second | Against the rival | Warm wait (s) | Cold turns | Cold wait (s) "
-        "| Longest wait (s) | 429s for 100 turns | Chat's wait (s) |"
+        "| Longest wait (s) | Refusals for 100 turns | Chat's wait (s) |"
     )
     print("|---" * 10 + "|")
     all_met = True
@@ -148,16 +148,16 @@ class _Clients:
             call = call.follow_up
 
     async def _send(self, http: aiohttp.ClientSession, flight: Flight) -> None:
-        """Tries again after a 429, as the SDKs do."""
+        """Tries again after a 429 or 503, as the SDKs do."""
         while True:
             sent_at = self._now()
             try:
                 first_token, _, flight.cached_tokens = await replay.send(http, flight.call)
             except aiohttp.ClientResponseError as error:
-                if error.status != 429 or not error.headers:
+                if error.status not in (429, 503) or not error.headers:
                     raise
                 flight.refusals += 1
-                await asyncio.sleep(float(error.headers["retry-after"]) / REPLAY_SPEED)
+                await asyncio.sleep(float(error.headers.get("retry-after", 1)) / REPLAY_SPEED)
             else:
                 flight.first_token_at = sent_at + first_token * REPLAY_SPEED
                 flight.ended_at = self._now()

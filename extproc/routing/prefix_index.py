@@ -19,8 +19,8 @@ SIZE_TOLERANCE = 0.05
 # Hits may differ by this much with no fault in the index, since the engine's blocks are not ours.
 HIT_TOLERANCE = 0.1
 HIT_TOLERANCE_TOKENS = 64
-# Tokens that no hash names are entered in about so many lumps for each fill of the cache.
-UNNAMED_LUMPS = 128
+# Output is entered in about so many lumps for each fill of the cache.
+OUTPUT_LUMPS = 128
 
 
 class PrefixCache:
@@ -34,7 +34,7 @@ class PrefixCache:
         self.tokens = 0
         # Tokens by block, the oldest first. Unlike an OrderedDict, the garbage collector never walks this.
         self.blocks: dict[int, int] = {}
-        self._unnamed_tokens = 0
+        self._output_tokens = 0
 
     def match(self, tail_first: list[int]) -> int:
         """How many of a prompt's blocks are here."""
@@ -48,13 +48,13 @@ class PrefixCache:
         self.blocks.update(zip(reversed(prefix.blocks), reversed(sizes), strict=True))
         self.tokens += sum(sizes)
 
-    def add_unnamed(self, tokens: int) -> None:
-        """Counts tokens that push others out and that we cannot match: output, and the ends of prompts."""
-        self._unnamed_tokens += tokens
-        if self._unnamed_tokens * UNNAMED_LUMPS >= self.size.tokens:
-            self.blocks[randbits(64)] = self._unnamed_tokens
-            self.tokens += self._unnamed_tokens
-            self._unnamed_tokens = 0
+    def add_output(self, tokens: int) -> None:
+        """Counts generated tokens, which push prompts out of the cache though no hash names them."""
+        self._output_tokens += tokens
+        if self._output_tokens * OUTPUT_LUMPS >= self.size.tokens:
+            self.blocks[randbits(64)] = self._output_tokens
+            self.tokens += self._output_tokens
+            self._output_tokens = 0
 
     def add_as_oldest(self, blocks: dict[int, int]) -> None:
         unknown = {block: tokens for block, tokens in blocks.items() if block not in self.blocks}
@@ -152,7 +152,7 @@ class PrefixIndex:
         if abs(scale - 1) > SIZE_TOLERANCE:
             prefix = Prefix(prefix.blocks, prefix.tokens_per_byte * scale)
             cache.add(prefix)
-        cache.add_unnamed(usage.total - prefix.tokens_in(len(prefix.blocks)))
+        cache.add_output(usage.output)
         # Behind a long queue, a prompt may have been evicted after it was matched.
         if usage.cached_input is None or not prefix.blocks or opened.tokens_ahead * 4 > cache.size.tokens:
             return
