@@ -126,7 +126,9 @@ async def _from_sidecar(query: UsageQuery, url: str, token: str | None) -> Repor
     async with call("GET", url, token, params=asked) as reply:
         answer = await reply.json()
     # A sidecar of release 1 gives neither seconds of audio nor the period.
-    rows = [{"audio_seconds": 0} | row | period_of(query, row["start_time"]) for row in answer["data"]]
+    rows = [row | period_of(query, row["start_time"]) for row in answer["data"]]
+    for row in rows:
+        row.setdefault("audio_seconds", 0)
     return Report(query, answer["currency"], rows)
 
 

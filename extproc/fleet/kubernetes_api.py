@@ -35,7 +35,7 @@ class KubernetesError(Exception):
         self.status = status
 
 
-class Status(msgspec.Struct):
+class ApiStatus(msgspec.Struct):
     code: int = 0
     message: str = ""
 
@@ -94,7 +94,7 @@ class KubernetesApi:
                 timeout=aiohttp.ClientTimeout(seconds, connect=CONNECT_SECONDS),
             ) as reply:
                 if reply.status not in (200, 201):
-                    raise Status(reply.status, _message_in(await reply.content.read(65536))).as_error()
+                    raise ApiStatus(reply.status, _message_in(await reply.content.read(65536))).as_error()
                 yield reply
 
 
@@ -159,7 +159,7 @@ async def _from_kubeconfig(paths: str, context: str | None) -> Access:
 
 def _message_in(body: bytes) -> str:
     try:
-        return msgspec.json.decode(body, type=Status).message
+        return msgspec.json.decode(body, type=ApiStatus).message
     except msgspec.DecodeError:
         return body.decode(errors="replace").strip()
 

@@ -11,7 +11,7 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
-from extproc.fleet.kubernetes_api import KubernetesApi, KubernetesError, Status, connect
+from extproc.fleet.kubernetes_api import ApiStatus, KubernetesApi, KubernetesError, connect
 
 PAGE_SIZE = 100
 # The server ends each watch within this range. One that outlasts it by the margin is half-open.
@@ -128,7 +128,7 @@ class Watch(Generic[Kept]):
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":  # this is how 410 usually comes, inside a 200
-            raise msgspec.json.decode(event.object, type=Status).as_error()
+            raise msgspec.json.decode(event.object, type=ApiStatus).as_error()
         metadata = _metadata(event.object)
         self._version = metadata.resource_version
         if event.type == "BOOKMARK":

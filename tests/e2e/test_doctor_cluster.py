@@ -193,10 +193,9 @@ def test_the_command_exits_with_0_when_all_is_well_and_with_1_and_a_fix_when_not
 
 def test_every_mode_of_the_chart_is_clean(cluster):
     site, far = Site(cluster, "modes"), Site(cluster, "far")
-    picker = {"name": OURS, "port": {"number": 9002}}
     pool = {"selector": {"matchLabels": {"app": "llama"}}, "targetPorts": [{"number": 8000}]}
-    site.add("InferencePool", "llama", pool | {"endpointPickerRef": picker})
-    far.add("InferencePool", "llama", pool | {"endpointPickerRef": picker})
+    pool |= {"endpointPickerRef": {"name": OURS, "port": {"number": 9002}}}
+    far.add("InferencePool", "llama", pool)
     several = [
         LLAMA,
         {"name": "far", "inferencePool": "llama", "namespace": "far", "hostnames": ["far.example.com"]},
@@ -216,6 +215,8 @@ def test_every_mode_of_the_chart_is_clean(cluster):
         },
         {"mode": "picker", "pools": [{"name": "llama", "inferencePool": "llama"}]},
     ):
+        if values.get("mode") == "picker":
+            site.add("InferencePool", "llama", pool)
         site.install(**values)
         assert {each.verdict for each in site.findings()} - {"warning"} == {"ok", "not checked"}, (
             site.problems()

@@ -14,7 +14,7 @@ _UNKNOWN = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN).Seria
 WATCH_SECONDS = 0.1
 
 
-class Health:
+class HealthService:
     def __init__(self) -> None:
         self._replies: dict[str, bytes] = {}
 

@@ -12,7 +12,7 @@ from extproc.envoy.call import SERVICE, Serve
 from extproc.envoy.nghttp2.call import Nghttp2Call
 from extproc.envoy.nghttp2.connection import Connection
 from extproc.envoy.nghttp2.framing import Status
-from extproc.envoy.nghttp2.health import Health
+from extproc.envoy.nghttp2.health import HealthService
 
 if TYPE_CHECKING:
     from extproc.envoy.tls import KeyAndChain
@@ -27,7 +27,7 @@ class Nghttp2Server:
     def __init__(self, serve: Serve, tls: Tls) -> None:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._health = Health()
+        self._health = HealthService()
         self._methods: dict[bytes, Method] = {
             f"/{SERVICE}/Process".encode(): serve,
             b"/grpc.health.v1.Health/Check": self._health.check,
