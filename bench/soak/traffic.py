@@ -171,7 +171,12 @@ def _check(checks: Checks, gateway: Up, traffic: Traffic, truth: Truth, memory: 
         number for number, line in numbered if line["error_code"] == "stream_truncated"
     }
     checks.expect(finished <= reported.keys(), f"all {len(finished):,} finished requests have reported usage")
-    checks.expect(reported.items() <= truth.items(), f"all {len(reported):,} reported counts equal the pods'")
+    # With running usage, a stream that its client left has the pod's count up to that moment.
+    left = {number for number, line in numbered if line["outcome"] == "aborted"} & reported.keys()
+    whole = {number: counts for number, counts in reported.items() if number not in left}
+    checks.expect(whole.items() <= truth.items(), f"all {len(whole):,} reported counts equal the pods'")
+    are_within = all(reported[at][0] == truth[at][0] and reported[at][1] <= truth[at][1] for at in left)
+    checks.expect(are_within, f"{len(left):,} abandoned streams have the pod's input, and no more output")
 
     start = int(lines[0]["time"]) - 3600
     ledger = [

@@ -117,7 +117,7 @@ class Estimate:
 
     def with_silent_output(self, usage: Usage, seconds: float) -> Usage:
         """Adds what a stream's server generated without sending it: hidden reasoning, or a tool's call."""
-        if seconds < MIN_SILENT_SECONDS:
+        if seconds < MIN_SILENT_SECONDS or not self._api.generates_text:
             return usage
         output = self._capped(usage.output + round(seconds * self._speed()) * self._parsed.choices)
         if output <= usage.output:

@@ -415,3 +415,14 @@ async def test_spaces_mixed_with_tabs_are_not_taken_for_indentation():
     mixed = chat(messages=[{"role": "user", "content": " \t" * 1500}], max_tokens=1)  # 1,539 for SmolLM2
     async with running({"tenants": [tenant("acme", {"tokens": 1150, "per": "day"})]}) as rig:
         assert (await send(rig, mixed)).client.status == 429
+
+
+async def test_an_api_that_generates_nothing_is_billed_no_output_for_a_silent_stream():
+    async with running(ENFORCING) as rig:
+        envoy = rig.open()
+        await envoy.request(b'{"model":"llama","input":"Hello"}', KEY, path="/v1/embeddings")
+        await envoy.response_headers()
+        await envoy.response_body(b'data: {"choices":[{"index":0,"delta":{"content":"a"}}]}\n\n')
+        await work(rig, 3, 50)
+        await envoy.hang_up()
+        assert rig.only_outcome().usage.output == 0
