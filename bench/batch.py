@@ -23,7 +23,7 @@ import uvloop
 from openai.types import Batch
 
 from extproc.batch.reader import MAX_INPUT_BYTES, MAX_LINES
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.local.simulated import BYTES_PER_TOKEN
 from testkit.product import Up, chat, client_for
 from testkit.services import Postgres

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 from extproc.store.database import opened
 from extproc.store.tenants import SqlTenants
 from extproc.tenants.change import Change

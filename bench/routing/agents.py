@@ -14,7 +14,7 @@ import uvloop
 
 from bench.routing import replay
 from extproc.config import Config
-from extproc.config.schema import AdmissionSettings
+from extproc.config.tuning import AdmissionSettings
 from extproc.telemetry import configure_logs
 from testkit.simulation.agent_workloads import AGENT_WORKLOADS, PODS, RUN_SECONDS, Score
 from testkit.simulation.playback import Flight, Simulation

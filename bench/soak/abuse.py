@@ -13,7 +13,7 @@ import psutil
 from aiohttp import web
 
 from bench.soak.checks import Checks
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.local.simulated import SimulatedServer
 from testkit.product import Up, chat, pool
 

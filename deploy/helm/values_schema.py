@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from extproc.config.schema import PROVIDER_URL, Config
+from extproc.config.schema import Config
+from extproc.config.upstreams import PROVIDER_URL
 
 Schema = dict[str, Any]
 

@@ -59,9 +59,7 @@ def _add_metrics(context: AppContext, demand: PoolDemand, providers: ProviderHea
         return [((pool,), requests) for pool, requests in demand.by_pool().items()]
 
     def failing_by_model() -> Samples:
-        members = (
-            each for alias in context.config.current.models for each in (*alias.targets, *alias.fallbacks)
-        )
+        members = (each for alias in context.config.current.models for each in alias.members)
         return {
             (member.provider, member.model): providers.is_failing(member.full_name)
             for member in members

@@ -15,7 +15,7 @@ from msgspec.json import encode
 from extproc.batch import results
 from extproc.batch.reader import MAX_INPUT_BYTES, BadInput, InputReader
 from extproc.batch.sending import AdmittedLine, Attempt, Sender
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.batches import STOPPING, Batch, BatchStore, File, FileStore, Line, LineResult
 from extproc.domain.storage import StoreUnavailable
 

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Raw
 
 from extproc.batch.results import error_line
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.batches import Line
 from extproc.formats.apis import canonical_path, find_api
 from extproc.formats.jsonbytes import InvalidJson, fields, small_value

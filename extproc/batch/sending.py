@@ -11,7 +11,7 @@ import aiohttp
 
 from extproc.batch.results import cancelled, failed, replied
 from extproc.batch.throttle import BatchThrottle, RunningLine
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.batches import Batch, Line, LineResult
 from extproc.domain.values import Refusal
 from extproc.exchange.exchange import Exchange, Mode

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from extproc.config import LiveConfig
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.values import Pick, Request
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint

@@ -8,8 +8,8 @@ import typer
 
 from extproc.cli.common import AdminToken, option, plain_errors
 from extproc.config import Config, LiveConfig, load_config
-from extproc.config.aliases import CHAINED_ALIAS_FIX, chained_aliases
-from extproc.config.schema import DEFAULT_NAME
+from extproc.config.chained_aliases import CHAINED_ALIAS_FIX, chained_aliases
+from extproc.config.section import DEFAULT_NAME
 from extproc.telemetry import configure_logs
 
 ADDRESS = "HOST:PORT"

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 import yaml
 
-from extproc.config.schema import MIB, Config
+from extproc.config.schema import Config
+from extproc.config.tuning import MIB
 
 MAX_FILE_BYTES = 8 * MIB
 MAX_VALUES = 500_000

@@ -6,7 +6,8 @@ from typing import get_args, get_type_hints
 
 from msgspec.structs import fields
 
-from extproc.config.schema import NEEDS_RESTART, Config, Section
+from extproc.config.schema import Config
+from extproc.config.section import NEEDS_RESTART, Section
 
 
 def _marked(section: type[Section]) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from extproc.config import ConfigError, parse_config
-from extproc.config.schema import Pool
+from extproc.config.upstreams import Pool
 from extproc.doctor.findings import Finding, not_checked, problem
 from extproc.doctor.objects import (
     Installation,

@@ -5,7 +5,8 @@ from typing import Any
 
 from kubernetes.utils import parse_duration, parse_quantity
 
-from extproc.config.schema import Config, Pool
+from extproc.config.schema import Config
+from extproc.config.upstreams import Pool
 
 Json = dict[str, Any]
 

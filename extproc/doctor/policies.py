@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from extproc.config.schema import MIB, Config
+from extproc.config.schema import Config
+from extproc.config.tuning import MIB
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, not_checked, problem, warning
 from extproc.doctor.objects import (

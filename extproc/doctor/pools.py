@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from extproc.config.aliases import CHAINED_ALIAS_FIX, chained_aliases
-from extproc.config.schema import Pool
+from extproc.config.chained_aliases import CHAINED_ALIAS_FIX, chained_aliases
+from extproc.config.upstreams import Pool
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, not_checked, problem, warning
 from extproc.doctor.objects import (

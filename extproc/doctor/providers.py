@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from extproc.config.schema import Provider
+from extproc.config.upstreams import Provider
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, problem
 from extproc.doctor.objects import Installation, Json, Snapshot, dig, resolve, title

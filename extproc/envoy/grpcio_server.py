@@ -7,7 +7,7 @@ import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from extproc.config.schema import MIB, Tls
+from extproc.config.tuning import MIB, Tls
 from extproc.domain.address import join_address
 from extproc.envoy.call import SERVICE, Serve
 from extproc.envoy.grpcio_call import PublicCall

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.values import Refusal
 from extproc.envoy.body_budget import BodyBudget
 

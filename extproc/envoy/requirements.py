@@ -6,7 +6,8 @@
 import math
 from dataclasses import dataclass
 
-from extproc.config.schema import Config, Provider
+from extproc.config.schema import Config
+from extproc.config.upstreams import Provider
 from extproc.domain.batches import API_PREFIXES
 from extproc.envoy.messages import LB_NAMESPACE, USAGE_NAMESPACE
 from extproc.exchange.headers import CLIENT_REQUEST_ID, DESTINATION, OWNED, POOL, REQUEST_ID, TENANT

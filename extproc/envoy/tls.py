@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from extproc.config.schema import Tls
+from extproc.config.tuning import Tls
 
 KeyAndChain = tuple[bytes, bytes]
 

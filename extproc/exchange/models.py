@@ -45,5 +45,5 @@ def _anthropic_members(name: str, card: ModelCard) -> ModelCard:
 def _is_usable(catalog: Catalog, principal: Principal, name: str) -> bool:
     """An alias that leads only to providers is of no use to a tenant that has none of them."""
     alias = catalog.alias(name)
-    providers = {member.provider for member in (*alias.targets, *alias.fallbacks)} if alias else {None}
+    providers = {member.provider for member in alias.members} if alias else {None}
     return principal.may_use(name) and not providers.isdisjoint((None, *principal.rules.providers))

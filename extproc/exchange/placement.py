@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from extproc.config.schema import Provider
+from extproc.config.upstreams import Provider
 from extproc.domain.values import Outcome, Refusal, Usage
 from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.route import RouteTarget

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from urllib.parse import parse_qsl, quote, urlencode
 
-from extproc.config.schema import Provider
+from extproc.config.upstreams import Provider
 from extproc.domain.values import Refusal
 from extproc.exchange import headers as names
 from extproc.exchange.rewriting import HeaderChanges

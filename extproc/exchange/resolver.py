@@ -5,7 +5,7 @@ import random
 from collections.abc import Collection, Sequence
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Alias, Fallback, Target
+from extproc.config.models import Alias, Fallback, Target
 from extproc.domain.address import split_address
 from extproc.domain.values import Refusal
 from extproc.exchange.route import Route, RouteTarget

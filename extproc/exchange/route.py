@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from extproc.config.schema import Provider
+from extproc.config.upstreams import Provider
 from extproc.fleet.endpoint import Endpoint
 
 

@@ -14,7 +14,7 @@ import aiohttp
 import structlog
 from msgspec.structs import replace
 
-from extproc.config.schema import Prefill
+from extproc.config.upstreams import Prefill
 from extproc.domain.address import split_address
 from extproc.domain.values import PrefillResult, Refusal, Split
 from extproc.exchange import headers as names

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Alias, Target
+from extproc.config.models import Alias, Target
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.fleet.engines import engine_owning
 from extproc.fleet.listings import ListedModel, Listings

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Pool
+from extproc.config.upstreams import Pool
 from extproc.fleet.endpoint import Member
 from extproc.fleet.pods import PodSource
 from extproc.fleet.registry import Fleet

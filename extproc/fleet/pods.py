@@ -9,7 +9,7 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
-from extproc.config.schema import Pool
+from extproc.config.upstreams import Pool
 from extproc.domain.address import join_address
 from extproc.fleet.endpoint import Member, Role
 from extproc.fleet.watch import Freshness, Resource, Watch

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import structlog
 
-from extproc.config.schema import Pool
+from extproc.config.upstreams import Pool
 from extproc.domain.address import join_address, split_address
 from extproc.fleet.endpoint import Member
 

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Raw
 
-from extproc.config.schema import MAX_TOKENS_PER_CHUNK
+from extproc.config.tuning import MAX_TOKENS_PER_CHUNK
 from extproc.domain.values import Refusal
 from extproc.formats.jsonbytes import (
     MAX_SMALL_VALUE_BYTES,

@@ -7,7 +7,9 @@ from typing import Any
 
 import certifi
 
-from extproc.config.schema import MIB, Config, Provider
+from extproc.config.schema import Config
+from extproc.config.tuning import MIB
+from extproc.config.upstreams import Provider
 from extproc.domain.address import join_address, split_address
 from extproc.envoy.requirements import (
     COPIED_REQUEST_ID,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Prefill
+from extproc.config.upstreams import Prefill
 from extproc.domain.values import Split
 from extproc.fleet.endpoint import Endpoint, of_rank
 from extproc.fleet.registry import Fleet

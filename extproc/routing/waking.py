@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Wake
+from extproc.config.upstreams import Wake
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
 from extproc.routing.router import Router

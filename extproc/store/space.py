@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.values import Refusal
 from extproc.store.rows import is_unfinished
 from extproc.store.schema import batches

@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import asdict
 from sqlalchemy import Connection, Table, insert, select
 
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 from extproc.domain.storage import storable
 from extproc.domain.values import Refusal
 from extproc.store import rows

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 from extproc.domain.values import Refusal
 from extproc.tenants.index import TenantIndex
 from extproc.tenants.records import (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 
 from extproc.config import LiveConfig
-from extproc.config.schema import DEFAULT_NAME
+from extproc.config.section import DEFAULT_NAME
 from extproc.domain.values import Refusal
 from extproc.tenants.index import TenantIndex, index_of_config
 from extproc.tenants.key_use import KeyUse

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 from extproc.domain.values import Refusal
 
 

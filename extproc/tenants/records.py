@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 
 Role = Literal["owner", "member", "none"]
 

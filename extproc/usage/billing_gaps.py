@@ -5,7 +5,8 @@ from difflib import get_close_matches
 from itertools import chain, islice
 from typing import NamedTuple
 
-from extproc.config.schema import ANY_MODEL, Config
+from extproc.config.models import ANY_MODEL
+from extproc.config.schema import Config
 from extproc.fleet.endpoint import Endpoint, ModelCard
 from extproc.usage.limits.scopes import LimitScope, scoped
 from extproc.usage.prices import price_of
@@ -93,7 +94,7 @@ def _models_in_file(config: Config) -> Iterator[str]:
     for pool in config.pools:
         yield from pool.models
     for alias in config.models:
-        yield from (each.full_name for each in (*alias.targets, *alias.fallbacks) if each.provider)
+        yield from (each.full_name for each in alias.members if each.provider)
 
 
 def _idle_limits(config: Config) -> Iterator[BillingGap]:
@@ -119,7 +120,7 @@ def _limits_on_no_model(config: Config, limits: LimitsInUse, served: ServedModel
 
 
 def _idle_prices(config: Config, served: ServedModels) -> Iterator[BillingGap]:
-    targets = {each.full_name for alias in config.models for each in (*alias.targets, *alias.fallbacks)}
+    targets = {each.full_name for alias in config.models for each in alias.members}
     parents = set(served.parents.values())
     for model in config.prices_by_model:
         if model == ANY_MODEL or model in served.parents or model in parents:

@@ -1,7 +1,7 @@
 """Keeps names that clients choose from making unlimited series."""
 
 from extproc.config import LiveConfig
-from extproc.config.schema import DEFAULT_NAME
+from extproc.config.section import DEFAULT_NAME
 from extproc.fleet.catalog import Catalog
 from extproc.tenants.directory import TenantDirectory
 

@@ -1,6 +1,7 @@
 """What usage costs."""
 
-from extproc.config.schema import ANY_MODEL, Config, Price
+from extproc.config.models import ANY_MODEL, Price
+from extproc.config.schema import Config
 from extproc.domain.values import NANOS_PER_UNIT, Usage
 from extproc.fleet.catalog import Catalog
 

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from extproc.config.schema import Tracing
+from extproc.config.tuning import Tracing
 from extproc.domain.address import split_address
 from extproc.domain.values import Outcome
 from extproc.formats.apis import DIALECTS

@@ -10,7 +10,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from msgspec.structs import replace
 
 from extproc.config import LiveConfig
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.batches import FILE_LIFETIME_SECONDS, File, FileStore, Page, new_id
 from extproc.domain.storage import StoreUnavailable, storable
 from extproc.domain.values import Refusal

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Provider
+from extproc.config.upstreams import Provider
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.registry import Fleet
@@ -87,9 +87,7 @@ class FleetView:
         }
 
     def _describe_provider(self, provider: Provider) -> Json:
-        members = (
-            each for alias in self.config.current.models for each in (*alias.targets, *alias.fallbacks)
-        )
+        members = (each for alias in self.config.current.models for each in alias.members)
         models = {each.model: each.full_name for each in members if each.provider == provider.name}
         return {
             "name": provider.name,

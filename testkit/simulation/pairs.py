@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Config, Pool, Prefill
+from extproc.config.schema import Config
+from extproc.config.upstreams import Pool, Prefill
 from extproc.routing.lease import Lease
 from extproc.routing.splitting import SplitPlanner
 from extproc.routing.verdict import Verdict

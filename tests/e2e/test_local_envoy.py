@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.address import split_address
 from extproc.exchange.headers import POOL
 from extproc.local.bootstrap import EXT_PROC, MIN_HEAP_BYTES

@@ -12,7 +12,7 @@ import yaml
 from extproc.cli import app
 from extproc.config import Config, parse_config
 from extproc.config.restart import RESTART_SETTINGS
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from testkit.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ from typing import Any
 import ngh2
 import structlog
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.envoy.nghttp2.call import Nghttp2Call, wake
 
 # A client that has been silent this long gets a ping, and as long again to answer.

@@ -3,7 +3,7 @@
 import struct
 from enum import IntEnum
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 
 # Envoy's buffer bounds a message. This is just over the most that `requests.maxBodyBytes` can be.
 MAX_MESSAGE_BYTES = 1025 * MIB

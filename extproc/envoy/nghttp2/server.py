@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from extproc.config.schema import Tls
+from extproc.config.tuning import Tls
 from extproc.domain.address import join_address
 from extproc.envoy.call import SERVICE, Serve
 from extproc.envoy.nghttp2.call import Nghttp2Call

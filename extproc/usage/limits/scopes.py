@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from extproc.config.schema import Limit
+from extproc.config.tenants import Limit
 from extproc.domain.ledger import Period
 from extproc.domain.values import NANOS_PER_UNIT
 from extproc.tenants.directory import TenantDirectory

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from extproc.config import LiveConfig
-from extproc.config.schema import DEFAULT_NAME
+from extproc.config.section import DEFAULT_NAME
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.billing_gaps import LimitsInUse
 from extproc.usage.labels import Labels

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Limit, TenantName
+from extproc.config.tenants import Limit, TenantName
 from extproc.domain.ledger import DAY
 from extproc.tenants.change import Change, conflict
 from extproc.tenants.directory import TenantDirectory

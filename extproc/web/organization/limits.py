@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Meta
 from msgspec.structs import replace
 
-from extproc.config.schema import Limit
+from extproc.config.tenants import Limit
 from extproc.domain.ledger import Period
 from extproc.domain.values import Refusal
 from extproc.fleet.catalog import Catalog

@@ -7,7 +7,8 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from extproc.config import LiveConfig
-from extproc.config.schema import Name, NamedTenant, TenantRules
+from extproc.config.section import Name
+from extproc.config.tenants import NamedTenant, TenantRules
 from extproc.tenants.change import Change, members_of, name_taken
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.records import TenantRecord

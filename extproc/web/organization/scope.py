@@ -6,7 +6,7 @@ from typing import TypeVar
 from aiohttp import web
 from msgspec.structs import replace
 
-from extproc.config.schema import TenantRules
+from extproc.config.tenants import TenantRules
 from extproc.domain.values import Refusal
 from extproc.tenants.change import Change, conflict
 from extproc.tenants.directory import TenantDirectory

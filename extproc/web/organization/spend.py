@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from extproc.config import LiveConfig
-from extproc.config.schema import MAX_AMOUNT, Limit, TenantRules
+from extproc.config.section import MAX_AMOUNT
+from extproc.config.tenants import Limit, TenantRules
 from extproc.domain.values import Refusal
 from extproc.tenants.principal import Principal
 from extproc.usage.limits import Limiter

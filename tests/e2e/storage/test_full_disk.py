@@ -7,7 +7,7 @@ import shutil
 import openai
 import pytest
 
-from extproc.config.schema import MIB
+from extproc.config.tuning import MIB
 from extproc.domain.batches import Batch, Line
 from extproc.domain.storage import StoreUnavailable
 from extproc.domain.values import Refusal

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from extproc.config import parse_config
-from extproc.config.aliases import chained_aliases
+from extproc.config.chained_aliases import chained_aliases
 
 
 def alias(name, *targets, **more):

@@ -8,7 +8,7 @@ import ngh2
 import pytest
 
 from extproc.config import parse_config
-from extproc.config.schema import MIB, Tls
+from extproc.config.tuning import MIB, Tls
 from extproc.envoy.call import SERVICE
 from extproc.envoy.nghttp2.connection import KEEP_ALIVE_SECONDS, STREAM_WINDOW_BYTES
 from extproc.envoy.nghttp2.framing import Deframer, Status, prefix_of

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from extproc.config import ConfigError, LiveConfig, parse_config
-from extproc.config.schema import Limit, TenantRules
+from extproc.config.tenants import Limit, TenantRules
 from extproc.domain.values import Refusal
 from extproc.store.database import READERS, Database, opened
 from extproc.store.sqlite_to_postgres import move

@@ -28,7 +28,7 @@
 {{- end -}}
 {{- end -}}
 
-{{/* A digest of the settings marked NEEDS_RESTART in extproc/config/schema.py. All else reloads in the running pods. */}}
+{{/* A digest of the settings marked NEEDS_RESTART in extproc/config. All else reloads in the running pods. */}}
 {{- define "extproc.startupChecksum" -}}
 {{- $config := include "extproc.config" . | fromYaml -}}
 {{- $switches := list (dig "log" "level" "info" $config) (dig "ledger" "enabled" true $config) (dig "batches" "enabled" true $config) -}}

@@ -14,7 +14,7 @@ def chained_aliases(config: Config) -> Iterator[str]:
         alias.name for alias in config.models for each in alias.targets if each.full_name == alias.name
     }
     for alias in config.models:
-        for target in (*alias.targets, *alias.fallbacks):
+        for target in alias.members:
             if not target.provider and target.model in config.aliases and target.model not in served:
                 yield (
                     f"The alias `{alias.name}` leads to `{target.model}`, which is not expanded again: "
