@@ -230,6 +230,17 @@ class Rig:
         endpoint.set_load(EngineLoad(read_at=self._clock(), waiting=0, cache_tokens=tokens))
         self._pipeline.dispatcher.router.observe(endpoint)
 
+    def read_load(self, address, **load):
+        """As a probe would, reads a pod's metrics. With nothing given, it finds that they are off."""
+        endpoint = self._fleet.at(address)
+        endpoint.is_reachable = True
+        endpoint.set_load(EngineLoad(read_at=self._clock(), **{"waiting": 0} | load) if load else None)
+        self._pipeline.dispatcher.router.observe(endpoint)
+
+    def find_unreachable(self, address):
+        """As a probe would."""
+        self._fleet.at(address).is_reachable = False
+
     def read_steps(self, address, more_steps, is_step_a_token):
         """As a probe would, reads the count of steps of a pod that has taken so many more."""
         self._steps[address] += more_steps

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2 as httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from extproc.local.children import free_address
@@ -18,6 +19,7 @@ from testkit.waiting import wait_for
 COMMAND = Path(os.environ.get("TEST_VLLM_PREFIX", ROOT / ".tools/vllm")) / "bin/vllm"
 MAX_RUNNING = 4  # few, so that a test can make a queue
 START_SECONDS = 900
+LEASE_SECONDS = 18  # a pair's kv_lease_duration, which tests have to outwait
 KV_ROLES = {"prefiller": "kv_producer", "decoder": "kv_consumer"}
 
 
@@ -39,6 +41,7 @@ class VllmServer:
                     port,
                     KV_ROLES[role],
                     free_address().split(":")[1],
+                    str(LEASE_SECONDS),
                 ]
             self._process = subprocess.Popen(
                 command, stdout=self._log, stderr=self._log, start_new_session=True
@@ -61,6 +64,18 @@ class VllmServer:
 
     def metric(self, name, labels):
         return sum(each.value for each in self._samples(name) if each.labels.items() >= labels.items())
+
+    @contextmanager
+    def engine_stalled(self):
+        """Its HTTP server goes on taking requests."""
+        if self._process is None:
+            pytest.skip("only a vLLM that the tests started can be stalled")
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
 
     def close(self):
         self.http.close()

@@ -36,7 +36,9 @@ class Candidate(Struct, frozen=True):
     rank: int | None = None
 
 
-SplitReason = Literal["cheaper", "always", "required", "costlier", "too_slow", "no_prefiller", "unsupported"]
+SplitReason = Literal[
+    "cheaper", "always", "required", "costlier", "too_slow", "may_retry", "no_prefiller", "unsupported"
+]
 PrefillResult = Literal["", "ok", "refused", "failed", "timed_out", "no_handle", "abandoned"]
 
 

@@ -122,16 +122,19 @@ class Stream:
         """Answers each message in turn, until the stream can close."""
         exchange = self._exchange
         response = self._response
+        handle = exchange.placement.prefill.handle if exchange.placement.prefill else None
         while True:
-            if exchange.deadline is None and exchange.phase < Phase.ENDED:  # then the transport can take over
+            # With nothing to wait for but messages, the transport can take over.
+            if exchange.deadline is None and exchange.phase < Phase.ENDED and not (handle and handle.is_open):
                 replies = await self._channel.relay(replies, self._answer)
             if exchange.phase >= Phase.ENDED:
                 if self._may_close():
                     return replies
                 self._settle()
             deadline = response.deadline()
+            receiving = self._channel.receive(replies, deadline)
             try:
-                message = await self._channel.receive(replies, deadline)
+                message = await (handle.during(receiving) if handle and handle.is_open else receiving)
             except TimeoutError:
                 assert deadline is not None
                 return response.on_deadline(deadline.error)
@@ -142,6 +145,8 @@ class Stream:
                 await response.read_ahead(chunk)
             replies, _ = self._answer(message)
             del message, chunk  # they may be large, and the next may be long in coming
+            if handle:
+                await handle.confirm()
 
     def _answer(self, message: ProcessingRequest) -> tuple[Replies, bool]:
         """Gives a message's replies, and whether the exchange goes on. This runs for every token."""

@@ -20,6 +20,7 @@ from extproc.exchange.billing import Billing
 from extproc.exchange.conclusion import conclude, conclude_after_fault, open_state
 from extproc.exchange.ending import DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline
 from extproc.exchange.estimate import Estimate
+from extproc.exchange.handle_watch import PREFILL_EXPIRED
 from extproc.exchange.head import RequestHead
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.placement import Placement
@@ -321,6 +322,8 @@ class Exchange:
         """Ends the exchange with an error of ours or of Envoy's, and gives that error's body."""
         # Its traceback leads back here through frames that hold the body, a cycle that would keep both.
         refusal.__traceback__ = refusal.__context__ = None
+        if refusal.code == PREFILL_EXPIRED:  # the client gets none of the response, and pays for none
+            self.response = None
         self.refusal = refusal
         self.phase = max(self.phase, Phase.ENDED)
         return self.error_body(refusal)
@@ -371,7 +374,7 @@ class Exchange:
         if lease := self.placement.lease:
             self._faults.contain(lease.first_token)
         if prefill := self.placement.prefill:
-            self._faults.contain(prefill.succeed)
+            self._faults.contain(prefill.note_output)
 
     @property
     def _is_stored(self) -> bool:

@@ -1,12 +1,12 @@
 """A request's prefill on another pod, from its lease until the request settles."""
 
 import asyncio
-import math
 from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from extproc.domain.values import PrefillResult, Refusal, Usage
+from extproc.domain.values import PrefillResult, Usage
+from extproc.exchange.handle_watch import HandleWatch, expired
 from extproc.routing.lease import Lease
 from extproc.routing.verdict import Verdict
 
@@ -19,11 +19,11 @@ class RemotePrefill:
         self.has_ended = False
         self.has_failed = False
         self.call: asyncio.Task[None] | None = None  # one that runs beside the decoder's
+        self.handle: HandleWatch | None = None  # once the decoder is to get one
         self._decode = decode
         self._clock = clock
         self._began_at = clock()
         self._usage: Usage | None = None  # the prefiller's, once its handle is in use
-        self._handle_good_until = math.inf
         self._record("abandoned", None)  # unless it ends before the request does
 
     def end(self, result: PrefillResult, verdict: Verdict) -> None:
@@ -39,31 +39,32 @@ class RemotePrefill:
         self._record(result, self._clock() - self._began_at)
 
     def use_handle(self, usage: Usage, lease_seconds: float) -> None:
-        """The prefiller's lease on the blocks began at some time after our call, so we count from that."""
         self._usage = usage
-        self._handle_good_until = self._began_at + lease_seconds
-        self.succeed()
-
-    def succeed(self) -> None:
-        """Takes any sign that the prompt has been read, such as the decoder's first token."""
         self.end("ok", Verdict.SUCCEEDED)
+        self.handle = HandleWatch(
+            self.lease.endpoint, self._decode.endpoint, self._began_at, lease_seconds, self._clock
+        )
+
+    def note_output(self) -> None:
+        """The decoder has begun to write, so the prompt has been read."""
+        self.end("ok", Verdict.SUCCEEDED)
+        if self.handle:
+            self.handle.note_output()
 
     def note_response(
         self, is_stream: bool, served_by: str, attempts: int | None, retry_on: Collection[int]
     ) -> None:
-        """Takes a decoder's good status. Raises Refusal if the blocks may have been freed before it asked.
+        """Takes a decoder's good status. A stream's comes before its engine has seen the request.
 
-        A decoder that turns a request away has them freed, so Envoy's retry carries a spent handle. A
-        stream's headers come as the decoder takes the request; other replies do not show when that was.
+        Raises Refusal after several retries, since we follow only the first decoder that was tried.
         """
-        was_retried = attempts > 1 if attempts else served_by not in ("", self._decode.pick.endpoint)
-        if self._usage and (
-            (was_retried and retry_on) or (is_stream and self._clock() > self._handle_good_until)
-        ):
-            message = "The prefill may have expired before a server took the request. Send it again."
-            raise Refusal(503, "prefill_expired", message, {"retry-after": "1"})
+        attempts = attempts or 1 + (served_by not in ("", self._decode.pick.endpoint))
+        if self.handle and retry_on and attempts > 1:
+            if attempts > 2:
+                raise expired()
+            self.handle.note_retry()
         if not is_stream:
-            self.succeed()
+            self.note_output()
 
     def correct(self, usage: Usage) -> Usage:
         """Takes the prefiller's cached count, since a decoder may call all that it was handed cached."""

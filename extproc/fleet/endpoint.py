@@ -48,6 +48,7 @@ class EngineLoad(Struct, frozen=True, kw_only=True):
     asleep: bool = False  # it has put its weights away, and would hang on a request
     steps: float | None = None  # a counter that moves whenever the engine generates
     is_step_a_token: bool = False  # each step gives every running request a token
+    expired_handles: float | None = None  # prefills whose blocks it let go before any decoder read them
     ranks: tuple[RankLoad, ...] = ()  # only if there are several, in the order of their numbers
 
 

@@ -49,6 +49,7 @@ class Engine(Struct, frozen=True):
     # How a prefiller and a decoder find each other, and the dialects whose requests have the fields for it.
     handoff: Literal["handle", "room"] | None = None
     handoff_dialects: tuple[str, ...] = ()
+    expired_handles: str = ""  # a prefiller's counter of the handles whose lease ran out
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
@@ -73,6 +74,7 @@ ENGINES = (
         rank_dialects=("chat", "completions", "messages"),
         handoff="handle",
         handoff_dialects=("chat", "completions", "responses", "messages"),
+        expired_handles="vllm:nixl_num_kv_expired_reqs_total",
     ),
     Engine(
         "sglang",
@@ -139,7 +141,8 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
             running = _by_rank(page, engine, engine.running)
             use = next(filter(None, (_by_rank(page, engine, name) for name in engine.cache_use)), {})
             sizes = _cache_tokens(page, engine)
-            steps = [value for _, value in _samples(page, engine.steps)] if engine.steps else []
+            steps = _counts(page, engine.steps)
+            expired_handles = _counts(page, engine.expired_handles)
             adapters, max_adapters = _adapters(page, engine)
             ranks = [
                 RankLoad(waiting[rank], running.get(rank), use.get(rank), int(sizes.get(rank, 0)) or None)
@@ -156,9 +159,14 @@ def read_load(page: bytes, read_at: float) -> tuple[str, EngineLoad] | None:
                 asleep=_is_asleep(page, engine),
                 steps=sum(steps) if steps else None,
                 is_step_a_token=len(steps) == 1 and not engine.steps_sum_requests,
+                expired_handles=sum(expired_handles) if expired_handles else None,
                 ranks=tuple(ranks) if len(ranks) > 1 else (),
             )
     return None
+
+
+def _counts(page: bytes, name: str) -> list[float]:
+    return [value for _, value in _samples(page, name)] if name else []
 
 
 def _waiting(page: bytes, engine: Engine) -> dict[int, float]:

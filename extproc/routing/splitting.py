@@ -63,6 +63,10 @@ class SplitPlanner:
         if reason == "cheaper" and whole_cost <= HANDOFF:
             return Split("costlier", round(whole_cost)), None
 
+        # Envoy's retry would carry a handle that the first decoder has spent, so the request must go whole.
+        if not is_required and (here.health.streak or (here.health.turned_away and here.waiting())):
+            return Split("may_retry"), None
+
         request = replace(decode.request, stream=shows_end, pinned_to=None, hashed_prompt=prompt)
         candidates = [
             each

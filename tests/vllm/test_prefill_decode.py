@@ -3,17 +3,21 @@
 import json
 import os
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
+import httpx2 as httpx
 import pytest
 
 from testkit.billing import STORY, messages
 from testkit.product import Up
-from testkit.vllm import VllmServer
+from testkit.vllm import LEASE_SECONDS, VllmServer
+from testkit.waiting import wait_for
 
 TRANSFERRED = ("vllm:prompt_tokens_by_source_total", {"source": "external_kv_transfer"})
 COMPUTED = ("vllm:prompt_tokens_by_source_total", {"source": "local_compute"})
+READS = ("vllm:nixl_bytes_transferred_count", {})
 APIS = {
     "/v1/chat/completions": lambda text: {"messages": messages(text), "max_tokens": 6, "logprobs": True},
     "/v1/completions": lambda text: {"prompt": text, "max_tokens": 6},
@@ -37,13 +41,15 @@ def pair():
         yield [each.result() for each in starting]
 
 
+def config_for(prefiller, decoder):
+    prefill = {"endpoints": [prefiller.address], "when": "always", "leaseSeconds": LEASE_SECONDS}
+    pool = {"name": "pool", "endpoints": [decoder.address], "prefill": prefill}
+    return {"pools": [pool], "admission": {"maxWaitSeconds": 0}}
+
+
 @pytest.fixture(scope="module")
 def gateway(run_for_module, pair):
-    prefiller, decoder = pair
-    prefill = {"endpoints": [prefiller.address], "when": "always"}
-    return run_for_module(
-        Up({"pools": [{"name": "pool", "endpoints": [decoder.address], "prefill": prefill}]})
-    )
+    return run_for_module(Up(config_for(*pair)))
 
 
 def request(server, path, **fields):
@@ -96,3 +102,39 @@ def test_a_repeat_is_billed_with_the_prefillers_hits(gateway, pair):
     assert (
         gateway.metric("extproc_prefills_total") == gateway.metric("extproc_prefills_total", result="ok") > 1
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_decoder_that_queues_a_request_past_the_lease_keeps_its_handle_alive(gateway, pair, stream):
+    prefiller, decoder = pair
+    body = request(decoder, "/v1/completions", stream=stream)
+    endless = request(decoder, "/v1/completions", stream=True, n=64, max_tokens=1500, ignore_eos=True)
+    with ThreadPoolExecutor() as threads:
+        with decoder.http.stream("POST", "/v1/completions", json=endless | {"temperature": 1}):
+            wait_for(decoder.waiting, 60)
+            reads = decoder.metric(*READS)
+            sending = threads.submit(gateway.http.post, "/v1/completions", json=body, timeout=120)
+            time.sleep(1.5 * LEASE_SECONDS)
+            assert (sending.done(), decoder.metric(*READS)) == (False, reads)
+        reply = sending.result()
+    assert text_of(reply) == text_of(prefiller.http.post("/v1/completions", json=body, timeout=120))
+    assert gateway.settled(reply)["pick"]["split"]["result"] == "ok"
+    assert decoder.metric(*READS) == reads + 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_decoder_that_stalls_past_the_lease_never_reads_the_handle(pair, stream):
+    prefiller, decoder = pair
+    body = request(decoder, "/v1/completions", stream=stream)
+    reads = decoder.metric(*READS)
+    with closing(Up(config_for(*pair))) as gateway:
+        wait_for(lambda: gateway.metric("extproc_endpoint_load_known") == 2)
+        with decoder.engine_stalled(), suppress(httpx.RemoteProtocolError):  # a stream is reset
+            reply = gateway.http.post("/v1/completions", json=body, timeout=3 * LEASE_SECONDS)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (503, "prefill_expired")
+        wait_for(lambda: gateway.metric("extproc_requests_total", result="server_error") == 1)
+        assert gateway.metric("extproc_tokens_total") == 0
+    alone = [text_of(each.http.post("/v1/completions", json=body, timeout=120)) for each in pair]
+    assert alone[0] == alone[1]
+    assert decoder.metric(*READS) == reads
+    assert prefiller.metric("vllm:nixl_num_kv_expired_reqs_total", {}) > 0

@@ -154,6 +154,7 @@ class WireLoad(Struct, frozen=True, kw_only=True):
     steps: float | None = None
     is_step_a_token: bool = False
     ranks: tuple[WireRank, ...] = ()
+    expired_handles: float | None = None
 
     @classmethod
     def of(cls, load: EngineLoad, now: float) -> Self:

@@ -1,96 +1,12 @@
 """Prefill and decode on different pods. The prefiller is a scripted server on loopback."""
 
-import asyncio
 import json
-import time
-from contextlib import asynccontextmanager
 
 import pytest
-from aiohttp import web
 
-from testkit.chat import ENFORCING, JSON, KEY, LEFT_EARLY, OK, chat, encode, ending_of, error_of, events
-from testkit.stream import OTHER_POD, POD, running
-
-HANDLE = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "added_later": {"x": 1}}
-
-
-def usage(cached, output):
-    return {
-        "prompt_tokens": 90,
-        "completion_tokens": output,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
-
-
-PREFILLED = {"choices": [], "usage": usage(32, 1), "kv_transfer_params": HANDLE}
-DECODED = encode({"choices": [{"index": 0, "finish_reason": "stop"}], "usage": usage(90, 7)})
-
-
-class Prefiller:
-    """Keeps each request open until the test answers it."""
-
-    def __init__(self):
-        self.requests = []
-        self.hang_ups = 0
-        self._replies = asyncio.Queue()
-
-    def answer(self, body=PREFILLED, status=200):
-        self._replies.put_nowait(web.json_response(body, status=status))
-
-    async def handle(self, request):
-        self.requests.append((request.path, request.headers, await request.json()))
-        try:
-            return await self._replies.get()
-        except asyncio.CancelledError:
-            self.hang_ups += 1
-            raise
-
-    @property
-    def body(self):
-        [(_, _, body)] = self.requests
-        return body
-
-
-async def until(condition):
-    """Lets the sockets run while the rig's clock stands still."""
-    give_up_at = time.perf_counter() + 20
-    while not condition():
-        assert time.perf_counter() < give_up_at
-        await asyncio.sleep(0)
-
-
-@asynccontextmanager
-async def pair(config=ENFORCING, engine="vllm", pool=(), **prefill):
-    prefiller = Prefiller()
-    runner = web.ServerRunner(web.Server(prefiller.handle, handler_cancellation=True), shutdown_timeout=0.1)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    prefiller.address = f"127.0.0.1:{runner.addresses[0][1]}"
-    prefiller.stop = next(iter(runner.sites)).stop
-    settings = {"name": "pool", "endpoints": [POD], "prefill": {"when": "always", **prefill}, **dict(pool)}
-    try:
-        async with running({**config, "pools": [settings]}, engine=engine) as rig:
-            rig.set_pods({POD: ["llama"], prefiller.address: ["llama"]}, roles={prefiller.address: "prefill"})
-            yield rig, prefiller
-    finally:
-        await runner.cleanup()
-
-
-async def begin(rig, prefiller, body=None, headers=KEY, **first):
-    envoy = rig.open()
-    before = len(prefiller.requests)
-    await envoy.request(body or chat(), headers, **first)
-    await until(lambda: len(prefiller.requests) > before)
-    return envoy
-
-
-async def forwarded(envoy):
-    """The body that the decoder gets, or None if the request is refused."""
-    give_up_at = time.perf_counter() + 20
-    while not (envoy.destination or envoy.client.status):
-        assert time.perf_counter() < give_up_at
-        await envoy.catch_up()
-    return json.loads(envoy.upstream.body) if envoy.destination else None
+from testkit.chat import ENFORCING, JSON, KEY, LEFT_EARLY, OK, chat, ending_of, error_of, events
+from testkit.prefiller import DECODED, HANDLE, PREFILLED, begin, forwarded, pair, until
+from testkit.stream import POD
 
 
 async def test_the_decoder_gets_the_handle_and_the_bill_has_the_prefillers_cached_count():
@@ -190,18 +106,6 @@ async def test_a_client_that_leaves_frees_both_pods(engine):
         assert (ending_of(outcome), outcome.pick.split.result) == (LEFT_EARLY, "abandoned")
 
 
-@pytest.mark.parametrize(("seconds", "is_fresh"), [(29, True), (31, False)])
-async def test_a_stream_that_begins_after_the_handles_lease_is_refused(seconds, is_fresh):
-    async with pair() as (rig, prefiller):
-        envoy = await begin(rig, prefiller, chat(stream=True))
-        prefiller.answer()
-        await forwarded(envoy)
-        await rig.advance(seconds)
-        await envoy.respond(events())
-        assert ending_of(rig.only_outcome()) == (OK if is_fresh else ("server_error", 503, "prefill_expired"))
-        assert (b"word" in envoy.client.body) == is_fresh
-
-
 @pytest.mark.parametrize(
     "fields", [{"n": 2}, {"prompt_logprobs": 0}, {"kv_transfer_params": {"do_remote_decode": True}}]
 )
@@ -219,16 +123,6 @@ async def test_a_body_that_we_cannot_read_goes_whole_to_the_decoder():
         envoy = rig.open()
         await envoy.request(b"\x1f\x8b", {"content-encoding": "gzip"})
         assert (envoy.destination, envoy.upstream.body) == (POD, b"\x1f\x8b")
-
-
-@pytest.mark.parametrize(("retry_on", "status"), [([], 200), ([503], 503)])
-async def test_a_handle_that_another_decoder_may_have_turned_away_is_not_trusted(retry_on, status):
-    async with pair({"routing": {"retryOn": retry_on}}) as (rig, prefiller):
-        envoy = await begin(rig, prefiller)
-        prefiller.answer()
-        await forwarded(envoy)
-        await envoy.respond([DECODED], JSON, served_by=OTHER_POD)
-        assert (envoy.client.status, rig.only_outcome().status) == (status, status)
 
 
 async def test_cheaper_splits_only_a_long_prompt_that_would_stall_others_and_not_swamp_the_prefiller():

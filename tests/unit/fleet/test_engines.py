@@ -62,6 +62,11 @@ def test_engines_known_only_from_their_metric_names(engine, names):
     assert read(*lines) == (engine, load(waiting=3, running=7, cache_use=0.5, cache_tokens=32_000))
 
 
+def test_a_prefillers_expired_handles_are_counted_over_its_ranks():
+    lines = [f'vllm:nixl_num_kv_expired_reqs_total{{engine="{rank}"}} 2.0' for rank in (0, 1)]
+    assert read("vllm:num_requests_waiting 0", *lines)[1].expired_handles == 4
+
+
 def test_data_parallel_series_are_added_up_and_the_old_cache_name_is_read():
     _, reading = read(
         'vllm:num_requests_waiting{engine="0"} 0.0',
