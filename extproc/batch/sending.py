@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -67,7 +67,7 @@ class _LineSource:
     async def read_body(self) -> bytes:
         return self.body
 
-    def while_wanted(self) -> AbstractAsyncContextManager[object]:
+    def while_wanted(self) -> AbstractContextManager[object]:
         return nullcontext()  # a line that is no longer wanted is cancelled
 
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:

@@ -10,4 +10,6 @@ class StoreUnavailable(OSError):
 
 def storable(name: str) -> str:
     """A name as both databases take it: PostgreSQL refuses NUL, and both refuse half a surrogate pair."""
+    if name.isascii() and "\0" not in name:
+        return name[:MAX_NAME_BYTES]
     return name.replace("\0", "\ufffd").encode("utf-8", "replace")[:MAX_NAME_BYTES].decode("utf-8", "ignore")

@@ -128,7 +128,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     pick: Pick | None = None
     pool: str = ""
     endpoint: str = ""  # the one that answered, which after a retry is not the pick
-    pod_names: Mapping[str, str] = {}  # by address, of that endpoint and the pick's candidates
+    pod_names: Mapping[str, str] = {}  # by address, of the whole fleet
     wait_reason: str = ""  # why it was queued, if it was
     response_id: str = ""
     response_model: str = ""

@@ -1,8 +1,7 @@
 """Envoy's end of one stream, as parsed messages, with deadlines and a watch for the client's leaving."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from extproc.envoy import messages
 from extproc.envoy.call import Answer, Call, Replies
@@ -69,7 +68,7 @@ class Channel:
         await self._call.write(replies)
         reading = self._next or self._read()
         self._next = None
-        async with self._until(deadline):
+        async with asyncio.timeout(self._seconds_until(deadline) if deadline else None):
             return await reading
 
     async def relay(
@@ -94,35 +93,14 @@ class Channel:
         self._note_subset(message)
         return message
 
-    @asynccontextmanager
-    async def while_request_is_open(self, deadline: Deadline | None) -> AsyncIterator[None]:
-        """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it.
+    def while_request_is_open(self, deadline: Deadline | None) -> "_OpenRequestWatch":
+        """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it."""
+        return _OpenRequestWatch(self, self._seconds_until(deadline) if deadline else None)
 
-        Only a read shows that, and reading beside other work costs a task. So the read is left to the event
-        loop's next turn, which a request that waits for nothing never sees.
-        """
-        is_waiting = True
-
-        def start_reading() -> None:
-            self._next = self._next or asyncio.ensure_future(self._read())
-            self._next.add_done_callback(break_off_if_over)
-
-        def break_off_if_over(_: object) -> None:
-            if self.is_request_over() and is_waiting and not limit.expired():
-                limit.reschedule(0)
-
-        next_turn = asyncio.get_running_loop().call_soon(start_reading)
-        try:
-            async with self._until(deadline) as limit:
-                yield
-        except TimeoutError:
-            if not self.is_request_over():
-                raise
-        finally:
-            is_waiting = False
-            next_turn.cancel()
-        if self.is_request_over():
-            raise RequestOver
+    def read_early(self) -> asyncio.Future[ProcessingRequest | None]:
+        """Begins to read the next message, which `receive` will give."""
+        self._next = self._next or asyncio.ensure_future(self._read())
+        return self._next
 
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         await self._call.close(replies, failed=failed)
@@ -155,5 +133,50 @@ class Channel:
         if message.HasField("metadata_context") and (subset := messages.read_subset(message)) is not None:
             self.subset = subset
 
-    def _until(self, deadline: Deadline | None) -> asyncio.Timeout:
-        return asyncio.timeout(None if deadline is None else deadline.at - self._clock())
+    def _seconds_until(self, deadline: Deadline) -> float:
+        return deadline.at - self._clock()
+
+
+class _OpenRequestWatch:
+    """Like `asyncio.timeout`, but the request's end breaks it off too.
+
+    Only a read shows that end, and reading beside other work costs a task. So the read and the timer are left
+    to the event loop's next turn, which a request that waits for nothing never sees.
+    """
+
+    _is_watching = True
+    _has_cancelled = False
+
+    def __init__(self, channel: Channel, seconds: float | None) -> None:
+        self._channel = channel
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._callback = task.get_loop().call_soon(self._begin)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_watching = False
+        self._callback.cancel()
+        was_broken_off = self._has_cancelled and not self._task.uncancel() and kind is asyncio.CancelledError
+        if (was_broken_off or kind is None) and self._channel.is_request_over():
+            raise RequestOver
+        if was_broken_off:
+            raise TimeoutError
+
+    def _begin(self) -> None:
+        self._channel.read_early().add_done_callback(self._break_off_if_over)
+        if self._seconds is not None:
+            self._callback = self._task.get_loop().call_later(self._seconds, self._break_off)
+
+    def _break_off_if_over(self, _: object) -> None:
+        if self._channel.is_request_over():
+            self._break_off()
+
+    def _break_off(self) -> None:
+        if self._is_watching:
+            self._is_watching = False
+            self._has_cancelled = True
+            self._task.cancel()

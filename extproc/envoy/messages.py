@@ -1,7 +1,11 @@
-"""Reads Envoy's messages and builds our replies, which leave here already serialised."""
+"""Reads Envoy's messages and builds our replies, which leave here already serialised.
+
+A reader merges messages that follow one another. So a reply is joined from up to three: its headers, its
+metadata and its body.
+"""
 
 from collections.abc import Iterable, Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 from extproc.domain.values import Usage
@@ -10,17 +14,14 @@ from extproc.exchange.headers import DESTINATION, OWNED, POOL
 
 Direction = Literal["request", "response"]
 Part = Literal["headers", "body"]
-Metadata = Mapping[str, Mapping[str, Any]]
 
 LB_NAMESPACE = "envoy.lb"
 USAGE_NAMESPACE = "llm"
 DUPLEX_CHUNK_BYTES = 64 * 1024  # as Envoy advises
 
-_MAX_TOKEN_CHUNK_BYTES = 2048
 _SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 _ATTRIBUTES = "envoy.filters.http.ext_proc"
-# protobuf copies a body three times to serialise it. One over this size is joined to its reply instead.
-_SPLICED_BODY_BYTES = 64 * 1024
+_SERVED = f"{DESTINATION}-served"
 _BODY_FIELD_NUMBERS = (  # from the inside out
     wire.BodyMutation.BODY_FIELD_NUMBER,
     wire.CommonResponse.BODY_MUTATION_FIELD_NUMBER,
@@ -31,8 +32,9 @@ _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 
 
 def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
+    """By lower-case name, with repeated ones joined by commas."""
     headers: dict[str, str] = {}
-    for header in message.headers.headers:
+    for header in message.headers.headers[:]:  # a slice is quicker than protobuf's iterator
         name = header.key.lower()
         value = (header.raw_value or header.value).decode("utf-8", "replace")
         headers[name] = f"{headers[name]},{value}" if name in headers else value
@@ -54,58 +56,70 @@ def read_subset(message: wire.ProcessingRequest) -> frozenset[str] | None:
     return frozenset(entry.strip() for entry in entries)
 
 
-def read_served_endpoint(message: wire.ProcessingRequest) -> str:
-    """From the picker protocol's metadata, or else from the attribute that Envoy Gateway can send."""
-    for source, namespace, key in (
-        (message.metadata_context.filter_metadata, LB_NAMESPACE, f"{DESTINATION}-served"),
-        (message.attributes, _ATTRIBUTES, "upstream.address"),
-    ):
-        if namespace in source and key in source[namespace].fields:
-            return str(source[namespace].fields[key].string_value)
-    return ""
+def read_upstream(message: wire.ProcessingRequest) -> tuple[str, int | None]:
+    """The server that answered, and how many Envoy tried, each only if Envoy was set to say.
 
-
-def read_attempts(message: wire.ProcessingRequest) -> int | None:
-    """How many servers Envoy has tried, if it was set to say."""
-    key = "upstream.request_attempt_count"
-    if _ATTRIBUTES in message.attributes and key in message.attributes[_ATTRIBUTES].fields:
-        return int(message.attributes[_ATTRIBUTES].fields[key].number_value) or None
-    return None
+    The server is in the picker protocol's metadata, or else in an attribute that Envoy Gateway can send.
+    """
+    served_by = ""
+    attempts = None
+    if attributes := message.attributes.get(_ATTRIBUTES):
+        fields = attributes.fields
+        if address := fields.get("upstream.address"):
+            served_by = address.string_value
+        if count := fields.get("upstream.request_attempt_count"):
+            attempts = int(count.number_value) or None
+    if message.HasField("metadata_context"):
+        balancer = message.metadata_context.filter_metadata.get(LB_NAMESPACE)
+        if balancer and (address := balancer.fields.get(_SERVED)):
+            served_by = address.string_value
+    return served_by, attempts
 
 
 def reply(
     direction: Direction,
     part: Part,
     *,
-    setting: Mapping[str, str] | None = None,
-    removing: Iterable[str] = (),
+    setting: Mapping[str, str] = {},
+    removing: tuple[str, ...] = (),
     body: bytes | None = None,
-    metadata: Metadata | None = None,
+    metadata: bytes = b"",
     reroute: bool = False,
 ) -> bytes:
     """A body in a reply to headers replaces the whole body."""
+    replaces = body is not None and part == "headers"
+    message, headers = _blank_reply(direction, part, tuple(setting), removing, reroute, replaces)
+    for header, value in zip(headers, setting.values(), strict=True):
+        header.raw_value = value.encode()
+    start: bytes = message.SerializeToString() + metadata
+    return start if body is None else b"".join((start, _before_body(direction, part, len(body)), body))
+
+
+@lru_cache(256)
+def _blank_reply(
+    direction: Direction,
+    part: Part,
+    setting: tuple[str, ...],
+    removing: tuple[str, ...],
+    reroute: bool,
+    replaces: bool,
+) -> tuple[wire.ProcessingResponse, list[wire.HeaderValue]]:
+    """A message and its headers, to fill in and serialise. Building one costs far more than refilling it."""
     message = wire.ProcessingResponse()
     common = getattr(message, f"{direction}_{part}").response
     common.SetInParent()
-    if setting:
-        _set_headers(common.header_mutation, setting)
+    common.clear_route_cache = reroute
+    if replaces:
+        common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
     if removing:
         common.header_mutation.remove_headers.extend(removing)
-    if reroute:
-        common.clear_route_cache = True
-    if body is None:
-        return _serialise(message, metadata)
-    if part == "headers":
-        common.status = wire.CommonResponse.CONTINUE_AND_REPLACE
-    if len(body) > _SPLICED_BODY_BYTES:
-        return b"".join((_serialise(message, metadata), _body_field_prefix(message, len(body)), body))
-    common.body_mutation.body = body
-    return _serialise(message, metadata)
+    return message, [_add_header(common.header_mutation, name) for name in setting]
 
 
-def _body_field_prefix(message: wire.ProcessingResponse, size: int) -> bytes:
-    """Tags and lengths that make what follows a reply's body, since a reader merges repeated messages."""
-    kind = message.DESCRIPTOR.fields_by_name[message.WhichOneof("response") or ""]
+@lru_cache(2048)
+def _before_body(direction: Direction, part: Part, size: int) -> bytes:
+    """Tags and lengths that make what follows a reply's body. protobuf would copy it three times."""
+    kind = wire.ProcessingResponse.DESCRIPTOR.fields_by_name[f"{direction}_{part}"]
     prefix = b""
     for number in (*_BODY_FIELD_NUMBERS, kind.number):
         prefix = bytes([number << 3 | _LENGTH_DELIMITED]) + _varint(len(prefix) + size) + prefix
@@ -118,61 +132,50 @@ def _varint(number: int) -> bytes:
 
 def replace_chunk(chunk: bytes) -> bytes:
     """The reply that replaces a chunk of the response. An edited stream needs one for every token."""
-    if 0 < len(chunk) <= _MAX_TOKEN_CHUNK_BYTES:
-        return _before_chunk(len(chunk)) + chunk
-    return reply("response", "body", body=chunk)
-
-
-@cache
-def _before_chunk(length: int) -> bytes:
-    """The chunk is that reply's last field, so all before it depends only on its length."""
-    return reply("response", "body", body=bytes(length))[:-length]
+    return _before_body("response", "body", len(chunk)) + chunk
 
 
 def steer(
     part: Part, setting: Mapping[str, str], removing: tuple[str, ...], body: bytes | None = None
 ) -> bytes:
     """The reply that sends a request on, with its pick in the headers and in the load balancer's metadata."""
-    build = _steer_without_body if body is None else _steer
-    return build(part, tuple(setting.items()), removing, body)
-
-
-def _steer(
-    part: Part, setting: tuple[tuple[str, str], ...], removing: tuple[str, ...], body: bytes | None
-) -> bytes:
-    headers = dict(setting)
-    destination = headers.get(DESTINATION)
+    metadata = b""
+    if destination := setting.get(DESTINATION):
+        _DESTINATION_VALUE.string_value = destination
+        metadata = _DESTINATION_MESSAGE.SerializeToString()
+    reroute = POOL in setting  # the pool header selects the route
     return reply(
-        "request",
-        part,
-        setting=headers,
-        removing=removing,
-        body=body,
-        metadata={LB_NAMESPACE: {DESTINATION: destination}} if destination else None,
-        reroute=POOL in headers,  # the pool header selects the route
+        "request", part, setting=setting, removing=removing, body=body, metadata=metadata, reroute=reroute
     )
 
 
-# With no body, the same few replies go out again and again.
-_steer_without_body = lru_cache(1024)(_steer)
-
-
-def usage_metadata(usage: Usage, model: str, tenant: str) -> Metadata:
+def usage_metadata(usage: Usage, model: str, tenant: str) -> bytes:
     """For Envoy's access log and rate limits."""
-    counts = {"input_tokens": usage.input, "output_tokens": usage.output, "total_tokens": usage.total}
-    return {USAGE_NAMESPACE: {**counts, "model": model, "tenant": tenant}}
+    input_value, output_value, total_value, model_value, tenant_value = _USAGE_VALUES
+    input_value.number_value = usage.input
+    output_value.number_value = usage.output
+    total_value.number_value = usage.input + usage.output
+    model_value.string_value = model
+    tenant_value.string_value = tenant
+    return _USAGE_MESSAGE.SerializeToString()
 
 
-def duplex_body(
-    direction: Direction, body: bytes, end: bool, metadata: Metadata | None = None
-) -> list[bytes]:
+def _blank_metadata(namespace: str, keys: Iterable[str]) -> tuple[wire.ProcessingResponse, list[Any]]:
+    """A message and its values, to fill in and serialise."""
+    message = wire.ProcessingResponse()
+    fields = message.dynamic_metadata.fields[namespace].struct_value.fields
+    return message, [fields[key] for key in keys]
+
+
+def duplex_body(direction: Direction, body: bytes, end: bool, metadata: bytes = b"") -> list[bytes]:
     replies = []
     for start in range(0, len(body) or 1, DUPLEX_CHUNK_BYTES):
         message = wire.ProcessingResponse()
         piece = getattr(message, f"{direction}_body").response.body_mutation.streamed_response
         piece.body = body[start : start + DUPLEX_CHUNK_BYTES]
         piece.end_of_stream = end and start + DUPLEX_CHUNK_BYTES >= len(body)
-        replies.append(_serialise(message, None if start else metadata))
+        replies.append(message.SerializeToString())
+    replies[0] += metadata
     return replies
 
 
@@ -182,27 +185,21 @@ def immediate(status: int, headers: Mapping[str, str], body: bytes, details: str
     response.status.code = status
     response.body = body
     response.details = details
-    _set_headers(response.headers, {**headers, "content-type": "application/json"})
+    for name, value in {**headers, "content-type": "application/json"}.items():
+        _add_header(response.headers, name).raw_value = value.encode()
     return message.SerializeToString()
 
 
-def _set_headers(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
-    for name, value in headers.items():
-        header = mutation.set_headers.add(append_action=_OVERWRITE).header
-        header.key = name
-        header.raw_value = value.encode()
+def _add_header(mutation: wire.HeaderMutation, name: str) -> wire.HeaderValue:
+    header = mutation.set_headers.add(append_action=_OVERWRITE).header
+    header.key = name
+    return header
 
 
-def _serialise(message: wire.ProcessingResponse, metadata: Metadata | None) -> bytes:
-    for namespace, values in (metadata or {}).items():
-        fields = message.dynamic_metadata.fields[namespace].struct_value.fields
-        for key, value in values.items():
-            if isinstance(value, str):
-                fields[key].string_value = value
-            else:
-                fields[key].number_value = value
-    return message.SerializeToString()
-
+_DESTINATION_MESSAGE, [_DESTINATION_VALUE] = _blank_metadata(LB_NAMESPACE, [DESTINATION])
+_USAGE_MESSAGE, _USAGE_VALUES = _blank_metadata(
+    USAGE_NAMESPACE, ["input_tokens", "output_tokens", "total_tokens", "model", "tenant"]
+)
 
 STRIP_OWNED_HEADERS = reply("request", "headers", removing=OWNED)
 REQUEST_BODY_UNCHANGED = reply("request", "body")

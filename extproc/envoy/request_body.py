@@ -26,6 +26,8 @@ class RequestBody:
         self.declared_size = declared_size
         self.size = 0
         self.is_unread = False
+        # Whether other streams must get their turn between one pass over it and the next.
+        self.is_large = (declared_size or 0) > LARGE_BODY_BYTES
         self.reserved_bytes = 0
         self._budget = budget
         self._may_refuse = may_refuse
@@ -35,11 +37,6 @@ class RequestBody:
     def has_declared_size(self) -> bool:
         return self.size == self.declared_size
 
-    @property
-    def is_large(self) -> bool:
-        """Whether other streams must get their turn between one pass over it and the next."""
-        return max(self.size, self.declared_size or 0) > LARGE_BODY_BYTES
-
     def expect(self) -> None:
         """Reserves the declared size, so that a body that cannot fit is refused before it is uploaded."""
         if self.declared_size:
@@ -47,7 +44,9 @@ class RequestBody:
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
-        self._make_room(self.size)
+        if self.size != self.declared_size:  # or else `expect` has seen to it
+            self.is_large |= self.size > LARGE_BODY_BYTES
+            self._make_room(self.size)
         self._chunks.append(chunk)
 
     def take(self) -> bytes:
@@ -57,8 +56,9 @@ class RequestBody:
         return body
 
     def release(self) -> None:
-        self._budget.release(self.reserved_bytes)
-        self.reserved_bytes = 0
+        if self.reserved_bytes:
+            self._budget.release(self.reserved_bytes)
+            self.reserved_bytes = 0
 
     def _make_room(self, size: int) -> None:
         if self.is_unread:

@@ -44,10 +44,11 @@ class ResponseMode:
         if end:
             exchange.end_response()
         # A response of known length is already made, and its real count follows at once.
-        metadata = self._usage() if end or "content-length" not in headers else None
+        metadata = self._usage() if end or "content-length" not in headers else b""
         setting = exchange.response_headers()
-        hidden = headers_kept_from_client(headers) if exchange.placement.provider else ()
-        removing = [name for name in hidden if name not in setting]
+        removing: tuple[str, ...] = ()
+        if exchange.placement.provider:
+            removing = tuple(name for name in headers_kept_from_client(headers) if name not in setting)
         return [messages.reply("response", "headers", setting=setting, removing=removing, metadata=metadata)]
 
     async def read_ahead(self, chunk: bytes) -> None:
@@ -78,22 +79,23 @@ class ResponseMode:
         self._read_ahead = []
         return b"".join((*slices, self._exchange.feed(chunk[len(slices) * SLICE_BYTES :], end)))
 
-    def _usage_if_due(self) -> messages.Metadata | None:
+    def _usage_if_due(self) -> bytes:
         """Usage is due on the chunk that reports it, since SDKs hang up before the end, and now and then."""
         exchange = self._exchange
         if exchange.phase is not RESPONDING:
             is_due = self._refresh_at < math.inf
         else:
             is_due = exchange.usage_reports != self._written_reports or exchange.clock() > self._refresh_at
-        return self._usage() if is_due else None
+        return self._usage() if is_due else b""
 
-    def _usage(self) -> messages.Metadata | None:
+    def _usage(self) -> bytes:
+        """The metadata to add to a reply. Empty if there is nothing to bill."""
         exchange = self._exchange
         is_final = exchange.phase >= Phase.ENDED
         self._written_reports = exchange.usage_reports
         self._refresh_at = math.inf if is_final else exchange.clock() + METADATA_REFRESH_SECONDS
         usage = exchange.usage()
-        return messages.usage_metadata(usage, exchange.model, exchange.request.tenant) if usage else None
+        return messages.usage_metadata(usage, exchange.model, exchange.request.tenant) if usage else b""
 
     def _on_envoys_error(self, status: int, end: bool) -> Replies:
         """Gives Envoy's plain-text errors the API's shape. Others, such as a 401, are the operator's own."""
@@ -114,12 +116,15 @@ class StreamedResponse(ResponseMode):
     """The mode that we ship. Each chunk gets one reply, which may pass, replace or drop it."""
 
     def on_body(self, chunk: bytes, end: bool) -> Replies:
-        out = self._feed(chunk, end)
-        metadata = self._usage_if_due()
-        is_edited = out is not chunk and out != chunk
-        if metadata:
-            return [messages.reply("response", "body", body=out if is_edited else None, metadata=metadata)]
-        return [messages.replace_chunk(out) if is_edited else messages.RESPONSE_BODY_UNCHANGED]
+        exchange = self._exchange
+        if not (end or self._read_ahead) and (out := exchange.feed_token(chunk)) is not None:
+            metadata = self._usage() if exchange.clock() > self._refresh_at else b""
+        else:
+            out = self._feed(chunk, end)
+            metadata = self._usage_if_due()
+        return [
+            (messages.RESPONSE_BODY_UNCHANGED if out == chunk else messages.replace_chunk(out)) + metadata
+        ]
 
     def deadline(self) -> Deadline | None:
         exchange = self._exchange
@@ -206,4 +211,4 @@ class DuplexResponse(ResponseMode):
         if end:
             return super()._replace_body(setting, body, end)
         self._replacement = body
-        return [messages.reply("response", "headers", setting=setting, removing=["content-length"])]
+        return [messages.reply("response", "headers", setting=setting, removing=("content-length",))]

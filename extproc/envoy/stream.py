@@ -1,7 +1,7 @@
 """One ext_proc stream, which carries one HTTP request and its response. Start reading at `Stream.serve`."""
 
 from collections.abc import Collection
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractContextManager
 from functools import partial
 
 from google.protobuf.message import DecodeError
@@ -168,8 +168,7 @@ class Stream:
         match message.WhichOneof("request"):
             case "response_headers":
                 head = message.response_headers
-                served_by = messages.read_served_endpoint(message)
-                attempts = messages.read_attempts(message)
+                served_by, attempts = messages.read_upstream(message)
                 headers = messages.read_headers(head)
                 return self._response.on_headers(headers, head.end_of_stream, served_by, attempts)
             case "response_trailers":
@@ -230,7 +229,7 @@ class Stream:
             await let_others_run()
         return body
 
-    def while_wanted(self) -> AbstractAsyncContextManager[object]:
+    def while_wanted(self) -> AbstractContextManager[object]:
         return self._channel.while_request_is_open(self._exchange.deadline)
 
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:

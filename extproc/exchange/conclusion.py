@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def conclude(exchange: "Exchange", billing: Billing) -> Outcome:
     ending = _ending(exchange)
     usage = _final_usage(exchange, ending)
-    lease = exchange.placement.lease
+    placement = exchange.placement
+    model = exchange.model
     parser = exchange.response.parser if exchange.response else None
     return Outcome(
         request=exchange.request,
@@ -22,22 +23,22 @@ def conclude(exchange: "Exchange", billing: Billing) -> Outcome:
         status=ending.status,
         error_type=ending.error_type,
         error_code=ending.error_code,
-        model=exchange.model,
-        was_sent=exchange.forwarded_at is not None or exchange.response is not None,
+        model=model,
+        was_sent=exchange.was_sent,
         counts_as_request=_counts_as_request(exchange, ending, usage),
         usage=usage,
         input_estimate=exchange.estimate.prompt_tokens if usage else 0,
-        cost=billing.cost(usage, exchange.model),
-        pick=lease.pick if lease else None,
-        pool=exchange.placement.pool,
-        endpoint=exchange.placement.address,
-        pod_names=exchange.placement.pod_names,
-        wait_reason=exchange.placement.wait_reason,
+        cost=billing.cost(usage, model),
+        pick=placement.pick,
+        pool=placement.pool,
+        endpoint=placement.address,
+        pod_names=placement.pod_names,
+        wait_reason=placement.wait_reason,
         response_id=parser.response_id if parser else "",
         response_model=parser.model if parser else "",
         finish_reasons=parser.finish_reasons_in_order() if parser else (),
         duration=exchange.clock() - exchange.arrived_at,
-        queued=exchange.placement.queued_seconds,
+        queued=placement.queued_seconds,
         first_token=exchange.first_token,
         prompt=exchange.logged_prompt,
         reply=_recorded_reply(exchange),
@@ -53,7 +54,7 @@ def conclude_after_fault(exchange: "Exchange") -> Outcome:
         error_type="server_error",
         error_code="internal_error",
         model=exchange.request.served_model,
-        was_sent=exchange.forwarded_at is not None,
+        was_sent=exchange.was_sent,
         counts_as_request=False,
         duration=exchange.clock() - exchange.arrived_at,
     )
@@ -63,7 +64,7 @@ def open_state(exchange: "Exchange") -> OpenState:
     placement = exchange.placement
     return OpenState(
         request=exchange.request,
-        pick=placement.lease.pick if placement.lease else None,
+        pick=placement.pick,
         pool=placement.pool,
         endpoint=placement.address,
         pod_names=placement.pod_names,
@@ -73,7 +74,7 @@ def open_state(exchange: "Exchange") -> OpenState:
 
 def _ending(exchange: "Exchange") -> Ending:
     if exchange.refusal:
-        return Ending.of_refusal(exchange.refusal, was_sent=exchange.forwarded_at is not None)
+        return Ending.of_refusal(exchange.refusal, was_forwarded=exchange.forwarded_at is not None)
     return exchange.response.ending() if exchange.response else CLIENT_LEFT
 
 

@@ -47,7 +47,7 @@ class Dispatcher:
         route = await self.resolver.resolve(
             exchange.principal, api, parsed.model, response_id, batch=exchange.request.batch
         )
-        exchange.stored_response = self.router.responses.find(response_id)
+        exchange.stored_response = route.stored_response
         exchange.aim_at(route.targets[0].model)  # by whose rates the prompt's size is estimated
         return TargetChooser(exchange, route, self.resolver, self.router, self.waker, self.providers)
 

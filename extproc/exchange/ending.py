@@ -31,9 +31,9 @@ class Ending(NamedTuple):
         return self.result == "aborted" or self.error_code in _TIMEOUT_CODES
 
     @classmethod
-    def of_refusal(cls, refusal: Refusal, *, was_sent: bool) -> "Ending":
+    def of_refusal(cls, refusal: Refusal, *, was_forwarded: bool) -> "Ending":
         """An error of ours or of Envoy's is the server's only if the request was on its way to one."""
-        result: Result = "server_error" if was_sent and refusal.status >= 500 else "rejected"
+        result: Result = "server_error" if was_forwarded and refusal.status >= 500 else "rejected"
         return cls(result, refusal.status, error_type(refusal.status), refusal.code)
 
     @classmethod

@@ -143,6 +143,11 @@ class Exchange:
         return bool(self.principal.key_name) or names_tenant or self.request.batch
 
     @property
+    def was_sent(self) -> bool:
+        """Whether it went to a server, or was answered without our having seen it go."""
+        return self.forwarded_at is not None or self.response is not None
+
+    @property
     def is_cut_off(self) -> bool:
         """Whether we ended the stream ourselves, so that what the server still sends must be dropped."""
         return self.response is not None and self.response.is_cut_off
@@ -261,11 +266,18 @@ class Exchange:
                 headers[names.ENDPOINT] = address
         return headers
 
-    def feed(self, chunk: bytes, end: bool) -> bytes:
-        """Takes a chunk of the response, and gives what to send on: the very same object if unchanged.
+    def feed_token(self, chunk: bytes) -> bytes | None:
+        """A short way through `feed` for most tokens. None unless the chunk only adds text to a stream."""
+        if self.phase is not RESPONDING or self.response is None or self.deadline:
+            return None
+        try:
+            return self.response.feed_token(chunk)
+        except Exception:
+            self._faults.report("stream")
+            return None
 
-        This runs for every token.
-        """
+    def feed(self, chunk: bytes, end: bool) -> bytes:
+        """Takes a chunk of the response, and gives what to send on: the very same object if unchanged."""
         response = self.response
         if response is None or self.phase is not RESPONDING:
             return b"" if self.is_cut_off else chunk

@@ -38,61 +38,26 @@ class Forwarder:
     ) -> Forward:
         """Works out the changes, and marks the request as sent. `target` is None if we do not steer."""
         model = target.upstream_model if target else exchange.parsed.model
+        engine = self._engine(exchange)
         if body is not None:
             try:
-                body = self.rewrite_body(exchange, body, model, response_is_editable)
+                body = _fit_body(exchange, body, model, engine, response_is_editable)
             except InvalidJson as error:
                 raise checks.unreadable_body(error) from None
-            body = self._ask_for_larger_chunks(exchange, body)
+            if exchange.parsed.stream and exchange.mode is Mode.STEER:
+                body = self._ask_for_larger_chunks(exchange, body, engine)
             exchange.announce()
-        headers = self._rewrite_headers(exchange, target)
+        headers = _fit_headers(exchange, target, engine)
         exchange.mark_forwarded()
         return Forward(headers, body)
 
     def rewrite_body(self, exchange: Exchange, body: bytes, model: str, response_is_editable: bool) -> bytes:
         """Edits the body for the server that knows `model`. Raises InvalidJson if it is too irregular."""
-        if lease := exchange.placement.lease:
-            model = upstream_name(lease.endpoint, model)
-        body, exchange.edits = rewrite_body(
-            body,
-            exchange.api,
-            exchange.parsed,
-            model,
-            self._engine(exchange),
-            exchange.config,
-            response_is_editable,
-            exchange.screening.dropped_fields,
-        )
-        return body
+        return _fit_body(exchange, body, model, self._engine(exchange), response_is_editable)
 
-    def _rewrite_headers(self, exchange: Exchange, target: RouteTarget | None) -> HeaderChanges:
-        if target and target.provider:
-            return headers_for_provider(
-                target.provider,
-                exchange.api,
-                exchange.head.path,
-                exchange.head.query,
-                exchange.head.header_names,
-            )
-        pick = exchange.placement.lease.pick if exchange.placement.lease else None
-        engine = self._engine(exchange)
-        return rewrite_headers(
-            exchange.principal.tenant,
-            pick,
-            exchange.screening,
-            engine,
-            target=respelled_target(exchange.api, exchange.head.path, exchange.head.query, engine)
-            if pick
-            else None,
-            replaces_credentials=exchange.credentials_are_ours,
-            api_key=target.api_keys.get(pick.pool) if target and pick else exchange.config.upstream_api_key,
-        )
-
-    def _ask_for_larger_chunks(self, exchange: Exchange, body: bytes) -> bytes:
-        if not exchange.parsed.stream or exchange.mode is not Mode.STEER:
-            return body
+    def _ask_for_larger_chunks(self, exchange: Exchange, body: bytes, engine: Engine) -> bytes:
         tokens = self._overload.tokens_per_chunk()
-        asking = with_tokens_per_chunk(body, exchange.api, exchange.parsed, self._engine(exchange), tokens)
+        asking = with_tokens_per_chunk(body, exchange.api, exchange.parsed, engine, tokens)
         self._overload.streams_with_larger_chunks += asking is not body
         return asking
 
@@ -103,3 +68,37 @@ class Forwarder:
         return engine_named(
             lease.endpoint.engine if lease else self._catalog.engine_of(exchange.parsed.model)
         )
+
+
+def _fit_body(
+    exchange: Exchange, body: bytes, model: str, engine: Engine, response_is_editable: bool
+) -> bytes:
+    if lease := exchange.placement.lease:
+        model = upstream_name(lease.endpoint, model)
+    body, exchange.edits = rewrite_body(
+        body,
+        exchange.api,
+        exchange.parsed,
+        model,
+        engine,
+        exchange.config,
+        response_is_editable,
+        exchange.screening.dropped_fields,
+    )
+    return body
+
+
+def _fit_headers(exchange: Exchange, target: RouteTarget | None, engine: Engine) -> HeaderChanges:
+    head = exchange.head
+    if target and target.provider:
+        return headers_for_provider(target.provider, exchange.api, head.path, head.query, head.header_names)
+    pick = exchange.placement.pick
+    return rewrite_headers(
+        exchange.principal.tenant,
+        pick,
+        exchange.screening,
+        engine,
+        target=respelled_target(exchange.api, head.path, head.query, engine) if pick else None,
+        replaces_credentials=exchange.credentials_are_ours,
+        api_key=target.api_keys.get(pick.pool) if target and pick else exchange.config.upstream_api_key,
+    )

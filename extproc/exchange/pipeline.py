@@ -1,7 +1,7 @@
 """A request's way to a server. Start reading at `RequestPipeline.run`."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -46,7 +46,7 @@ class Source(Protocol):
     async def read_body(self) -> bytes | None:
         """None if the body cannot be seen before the request is sent."""
 
-    def while_wanted(self) -> AbstractAsyncContextManager[object]:
+    def while_wanted(self) -> AbstractContextManager[object]:
         """Breaks off any wait inside it, with an exception, if the client leaves or the deadline passes."""
 
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
@@ -110,7 +110,7 @@ class RequestPipeline:
         self._screen(exchange)
 
         exchange.begin_waiting()
-        async with source.while_wanted():
+        with source.while_wanted():
             chooser = await self.dispatcher.resolve(exchange)
             while not exchange.placement.is_placed:  # once, unless it has to wait and moves to another target
                 self._aim(exchange, chooser)
@@ -119,7 +119,7 @@ class RequestPipeline:
                 await self.dispatcher.admit(exchange, chooser, subset)
         forward = self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
         if self.splitter.applies_to(exchange):
-            async with source.while_wanted():
+            with source.while_wanted():
                 forward = await self.splitter.split(exchange, forward)
         return forward
 

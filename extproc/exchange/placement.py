@@ -1,11 +1,11 @@
 """One request's dealings with routing: its place in the queue, and then its endpoint or its provider."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from extproc.config.upstreams import Provider
-from extproc.domain.values import Outcome, Refusal, Usage
+from extproc.domain.values import Outcome, Pick, Refusal, Usage
 from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.catalog import Catalog
@@ -55,19 +55,18 @@ class Placement:
         return self.lease is not None or self.provider is not None
 
     @property
+    def pick(self) -> Pick | None:
+        return self.lease.pick if self.lease else None
+
+    @property
     def address(self) -> str:
         """Of the server that answered, or else of the pick."""
         return self._served_by or (self.lease.endpoint.address if self.lease else "")
 
     @property
-    def pod_names(self) -> dict[str, str]:
-        """By address, for those that the pick weighed too. Later, an address may be another pod's."""
-        if self.lease is None:
-            return {}
-        addresses = [self.address, *(candidate.endpoint for candidate in self.lease.pick.candidates)]
-        if self.prefill:
-            addresses.append(self.prefill.lease.endpoint.address)
-        return {pod.address: pod.name for pod in map(self._fleet.at, addresses) if pod}
+    def pod_names(self) -> Mapping[str, str]:
+        """By address, as they are now. Later, an address may be another pod's."""
+        return self._fleet.pod_names if self.lease else {}
 
     @property
     def progress(self) -> Progress:
@@ -108,7 +107,7 @@ class Placement:
         finally:
             self.lease = ticket.lease  # even if cancelled: it may have been granted as the client left
         if self.lease and not ticket.request.batch:
-            self.show_demand([self.pool], self._passed_at_zero)
+            self._demand.count(self, {self.lease.endpoint.pool, *self._passed_at_zero})
 
     def go_to_provider(self, target: RouteTarget) -> None:
         self.provider = target.provider

@@ -4,6 +4,8 @@ import asyncio
 import random
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from extproc.config import LiveConfig
 from extproc.config.models import Alias, Fallback, Target
 from extproc.domain.address import split_address
@@ -40,9 +42,9 @@ class Resolver:
         owner = await self._find_owner(principal, response_id) if response_id else None
         alias = self._catalog.alias(model) if api.names_model else None
         if owner and (route := self._route_to_owner(principal, api, model, alias, owner)):
-            return route
+            return replace(route, stored_response=owner)
         if alias is None:
-            return Route((self._pool_target(model),))
+            return Route((self._pool_target(model),), stored_response=owner)
         # A batch line waits for its own pool, and no other server has a stored conversation.
         fallbacks = () if batch or response_id else alias.fallbacks
         members = [*_draw(alias.targets), *fallbacks]
@@ -53,7 +55,9 @@ class Resolver:
         ]
         if not targets:
             raise _no_usable_provider(principal, alias, batch)
-        return Route(tuple(targets), fallback_after_seconds=alias.fallback_after_seconds)
+        return Route(
+            tuple(targets), fallback_after_seconds=alias.fallback_after_seconds, stored_response=owner
+        )
 
     def served_model(self, api: Api, model: str) -> str:
         """For a request that has already gone to some pod: one of its alias's targets that a pod serves."""
@@ -83,7 +87,8 @@ class Resolver:
     def fitting(self, tokens: int, model: str, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         """Those whose context surely holds this many estimated tokens, or else those with the longest."""
         needed = tokens * CONTEXT_MARGIN
-        if not endpoints or needed <= self._catalog.shortest_context(model):
+        shortest, longest = self._catalog.context_range(model)
+        if not endpoints or needed <= shortest or shortest == longest:
             return endpoints
         lengths = [context_length(endpoint, model) for endpoint in endpoints]
         enough = min(needed, max(lengths))

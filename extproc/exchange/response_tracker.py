@@ -53,6 +53,7 @@ class ResponseTracker:
         self._parsed = parsed
         self._status = status
         self._decoder: BodyDecoder | None = None
+        self._token_decoder: StreamDecoder | None = None  # the same, if `feed_token` may use it
         # Raw audio may begin with any byte.
         self._why_unreadable = "unknown_format" if content_type.startswith(("audio/", "image/")) else ""
         self._failure: Refusal | None = None  # the error with which we ended the stream
@@ -119,6 +120,15 @@ class ResponseTracker:
     @property
     def is_cut_off(self) -> bool:
         return self._failure is not None and self._failure is not _CUT_SHORT
+
+    def feed_token(self, chunk: bytes) -> bytes | None:
+        """Like `feed`. None, with nothing changed, unless the chunk is one more event like the last."""
+        out = self._token_decoder.feed_token(chunk) if self._token_decoder else None
+        if out is not None:
+            self.last_chunk_at = self._last_event_at = self._clock()
+            if self._keep_bytes:
+                self._keep(out)
+        return out
 
     def feed(self, chunk: bytes, end: bool) -> bytes:
         """What to send on: the very same object if nothing changes."""
@@ -234,6 +244,8 @@ class ResponseTracker:
             self._decoder = JsonDecoder(self._api.dialect, self.parser, ResponseEdits(), self._output)
         elif self._is_labelled_stream or (first and first in b"de:"):
             self._decoder = StreamDecoder(self._api.dialect, self.parser, self._edits, self._output)
+            if self._inflater is None and self._remaining_bytes is None and not self.is_error:
+                self._token_decoder = self._decoder
         else:
             self._why_unreadable = "unknown_format"
         return self._decoder

@@ -1,6 +1,7 @@
 """The changes made to a request on its way to a server. Those to the body are undone in the response."""
 
 from collections.abc import Collection
+from itertools import filterfalse
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -49,7 +50,7 @@ def rewrite_headers(
         removing += names.CREDENTIALS
         if api_key:
             setting["authorization"] = f"Bearer {api_key}"
-    return HeaderChanges(setting, tuple(name for name in removing if name not in setting))
+    return HeaderChanges(setting, tuple(filterfalse(setting.__contains__, removing)))
 
 
 def respelled_target(api: Api, path: str, query: str, engine: Engine) -> str | None:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from extproc.config.upstreams import Provider
 from extproc.fleet.endpoint import Endpoint
+from extproc.routing.stored_responses import ResponseOwner
 
 
 class RouteTarget(Struct, frozen=True):
@@ -29,3 +30,4 @@ class Route(Struct, frozen=True):
     targets: tuple[RouteTarget, ...]  # in the order in which they are tried; never empty
     pinned_to: Endpoint | None = None  # holds the stored response that the request names
     fallback_after_seconds: float | None = None  # the longest wait for a full target while another has room
+    stored_response: ResponseOwner | None = None  # of the response that the request reads or continues

@@ -55,7 +55,7 @@ class Catalog:
         self._listings = Listings()
         # These four are filled as they are asked for, and emptied at each change.
         self._serving: dict[str, list[Endpoint]] = {}
-        self._shortest_context: dict[str, float] = {}
+        self._context_ranges: dict[str, tuple[float, float]] = {}
         self._roomiest: dict[str, Endpoint] = {}
         self._listed_names: dict[str, str] | None = None
         self._unlisted: list[Endpoint] = []  # those that list no models, and so may serve any
@@ -102,12 +102,12 @@ class Catalog:
         engines = {endpoint.engine for endpoint in self.serving(model) or self._fleet.endpoints}
         return engines.pop() if len(engines) == 1 else ""
 
-    def shortest_context(self, model: str) -> float:
-        """The least `context_length` among a served model's endpoints."""
-        if model not in self._shortest_context and model in self._listings.listed:
-            lengths = (context_length(endpoint, model) for endpoint in self.serving(model))
-            self._shortest_context[model] = min(lengths, default=math.inf)
-        return self._shortest_context.get(model, math.inf)
+    def context_range(self, model: str) -> tuple[float, float]:
+        """The least and the greatest `context_length` among a served model's endpoints."""
+        if model not in self._context_ranges and model in self._listings.listed:
+            lengths = [context_length(endpoint, model) for endpoint in self.serving(model)] or [math.inf]
+            self._context_ranges[model] = (min(lengths), max(lengths))
+        return self._context_ranges.get(model, (math.inf, math.inf))
 
     def alias(self, name: str) -> Alias | None:
         if listed := self._by_other_name().get(name):
@@ -123,7 +123,9 @@ class Catalog:
         """The pools that declare a served model, or have lately had a pod that listed it."""
         declared = self._declared.get(model, frozenset())
         known = self._listings.find(model)
-        return declared | known.pools if known and self._is_remembered(known) else declared
+        if known is None or not self._is_remembered(known):
+            return declared
+        return declared | known.pools if declared else known.pools
 
     def cards(self) -> dict[str, ModelCard]:
         config = self._config.current
@@ -166,7 +168,7 @@ class Catalog:
 
     def _on_fleet_change(self) -> None:
         self._serving = {}
-        self._shortest_context = {}
+        self._context_ranges = {}
         self._roomiest = {}
         self._listed_names = None
         self._declared = {}

@@ -12,6 +12,7 @@ class Fleet:
         self.pools: dict[str, dict[str, Endpoint]] = {}
         self.endpoints: list[Endpoint] = []
         self.engines_with_ranks: set[str] = set()
+        self.pod_names: dict[str, str] = {}  # by address; replaced and never changed, so records keep it
         self._by_address: dict[str, Endpoint] = {}
         self._subscribers: list[Callable[[], None]] = []
 
@@ -49,6 +50,8 @@ class Fleet:
     def changed(self) -> None:
         self.endpoints = [endpoint for pool in self.pools.values() for endpoint in pool.values()]
         self._by_address = {endpoint.address: endpoint for endpoint in self.endpoints}
+        if (names := {each.address: each.name for each in self.endpoints}) != self.pod_names:
+            self.pod_names = names
         self.engines_with_ranks = {endpoint.engine for endpoint in self.endpoints if endpoint.ranks}
         for on_change in self._subscribers:
             on_change()

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from functools import cached_property
 from typing import Literal
 from urllib.parse import unquote
 
@@ -24,7 +25,7 @@ Kind = Literal[
 ]
 
 
-class Api(Struct, frozen=True):
+class Api(Struct, frozen=True, dict=True):
     """What the gateway does with the requests of one route."""
 
     operation: str  # its name in metrics and the ledger
@@ -36,30 +37,30 @@ class Api(Struct, frozen=True):
     # open, a request for a model that nobody lists goes on as theirs do, and so does an unreadable one.
     is_lenient: bool = False
 
-    @property
+    @cached_property
     def names_model(self) -> bool:
         """Whether its body's `model` says where it goes, and may be an alias."""
         return self.kind in ("inference", "unmetered", "count_tokens")
 
-    @property
+    @cached_property
     def runs_model(self) -> bool:
         return self.kind in ("inference", "unmetered")
 
-    @property
+    @cached_property
     def generates_text(self) -> bool:
         return self.kind == "inference" and self.dialect.generates_text
 
-    @property
+    @cached_property
     def counts_as_request(self) -> bool:
         """Against a limit on requests. Agents count tokens before most of their turns."""
         return self.kind != "count_tokens"
 
-    @property
+    @cached_property
     def may_go_uncounted(self) -> bool:
         """Whether it is billed only if its reply happens to have usage."""
         return self.kind in ("unmetered", "unknown")
 
-    @property
+    @cached_property
     def billed(self) -> bool:
         return self.kind == "inference" or self.may_go_uncounted
 
@@ -125,11 +126,15 @@ BILLED_APIS = frozenset(api for api in (*_POSTS.values(), UNKNOWN) if api.billed
 
 def canonical_path(target: str) -> str:
     """The path as a server will see it, so that no other spelling gets round the table."""
+    if target in _POSTS:
+        return target
     return posixpath.normpath("/" + unquote(target.partition("?")[0]).lstrip("/"))
 
 
 def find_api(method: str, path: str) -> tuple[Api, str]:
     """The API of a canonical path, and the id in that path if it has one."""
+    if method == "POST" and path in _POSTS:
+        return _POSTS[path], ""
     path = _without_v1(path)
     if api := _FIXED_PATHS.get((method, path)):
         return api, ""
@@ -141,6 +146,8 @@ def find_api(method: str, path: str) -> tuple[Api, str]:
 
 def usual_spelling(api: Api, path: str) -> str:
     """A canonical path of this API, with or without `/v1` as most servers want it."""
+    if path in _POSTS:
+        return path
     bare = _without_v1(path)
     if api.kind == "stored_response":
         return f"/v1{bare}"

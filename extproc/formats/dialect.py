@@ -14,11 +14,12 @@ Json = dict[str, Any]
 # Servers take more than an API documents, such as `messages` for embeddings, so every dialect reads them all.
 PROMPT_KEYS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
 OUTPUT_LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+STRING_CONTENT = rb'(?:[^"\\\r\n]++|\\[^\r\n])++'
 
 
 def text_pattern(*keys: str) -> re.Pattern[bytes]:
     """Finds the non-empty strings under these keys, without decoding the JSON around them."""
-    return re.compile(rb'"(?:%s)" ?: ?"((?:[^"\\\r\n]++|\\[^\r\n])++)"' % "|".join(keys).encode())
+    return re.compile(rb'"(?:%s)" ?: ?"(%s)"' % ("|".join(keys).encode(), STRING_CONTENT))
 
 
 _TEXT_KEYS = ("content", "text", "reasoning", "reasoning_content", "arguments", "thinking")

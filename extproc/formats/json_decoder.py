@@ -86,8 +86,9 @@ class JsonDecoder(BodyDecoder):
 
     def measure_unfinished(self) -> None:
         """Measures the text of a body whose end will not come."""
-        self._measure(bytes(self._kept))
-        self._kept.clear()
+        if self._kept:
+            self._measure(bytes(self._kept))
+            self._kept.clear()
 
     def _measure(self, data: bytes) -> None:
         if self._generates_text:

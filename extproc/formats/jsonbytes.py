@@ -90,7 +90,9 @@ def small_value(raw: Raw | None) -> Any:
 
 def text(value: object, limit: int = 256) -> str:
     """A short string that is safe to encode; empty for any other type."""
-    return value[:limit].encode("utf-8", "replace").decode() if isinstance(value, str) else ""
+    if not isinstance(value, str):
+        return ""
+    return value[:limit] if value.isascii() else value[:limit].encode("utf-8", "replace").decode()
 
 
 def set_member(

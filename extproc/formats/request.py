@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from extproc.formats.dialect import OUTPUT_LIMIT_KEYS, Dialect
 from extproc.formats.dialects.chat import PLAIN
@@ -26,6 +26,12 @@ MAX_COUNT = 10**7
 _PARAMETER_KEYS = frozenset(
     ("temperature", "top_p", "top_k", "min_p", "seed", "n", "presence_penalty", "frequency_penalty")
 ).union(("repetition_penalty", "logprobs", *OUTPUT_LIMIT_KEYS))
+_DECODED_OPTION_KEYS = frozenset(
+    ("stream_options", "timings_per_token", "echo", "prompt_logprobs", "include_reasoning")
+).union(("previous_response_id", "store", "background"))
+_OPTION_KEYS = _DECODED_OPTION_KEYS.union(
+    ("stream_interval", "tools", "prompt", "documents", "cache_salt", "request_id")
+)
 # Too long for us to read, as 8.000… can be, one of these would still bind the server.
 _GUARDED_KEYS = frozenset(("model", "stream", "background", "include_reasoning", "n", *OUTPUT_LIMIT_KEYS))
 # vLLM reads flags as pydantic does.
@@ -73,38 +79,51 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
     for key in _GUARDED_KEYS.intersection(found) if len(body) > MAX_SMALL_VALUE_BYTES else ():
         if len(found[key]) > MAX_SMALL_VALUE_BYTES:
             raise InvalidJson(f"`{key}` is over {MAX_SMALL_VALUE_BYTES} bytes")
-    settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
-    options = small_value(found.get("stream_options"))
-    options = options if isinstance(options, dict) else {}
-    prompt = [memoryview(found[key]) for key in dialect.prompt_keys if key in found]
-    stream = small_value(found.get("stream"))
-    return ParsedRequest(
+    parsed = ParsedRequest(
         model=text(small_value(found.get("model")), 512),
-        stream=_flag(stream),
-        wants_usage=_flag(options.get("include_usage")),
-        wants_running_usage=_flag(options.get("continuous_usage_stats")),
-        wants_running_timings=small_value(found.get("timings_per_token")) is True,
-        sets_stream_interval="stream_interval" in found,
-        has_tools=len(found.get("tools", b"")) > len(b"null"),
-        choices_per_prompt=_count(settings.get("n", 1)) or 1,
-        prompts=count_texts(found.get("prompt")),
-        documents=count_texts(found.get("documents")),
-        max_tokens=_output_limit(settings, dialect),
-        prompt=prompt,
+        prompt=[memoryview(found[key]) for key in dialect.prompt_keys if key in found],
         size=measure_prompt(found, templated=dialect.has_chat_template),
-        echoes_prompt="echo" in found and "prompt" in found and _flag(small_value(found["echo"])),
-        may_score_prompt=("prompt_logprobs" in found and small_value(found["prompt_logprobs"]) is not None)
-        or ("echo" in found and _flag(small_value(found["echo"]))),
-        hides_reasoning="include_reasoning" in found and _is_off(small_value(found["include_reasoning"])),
-        cache_salt=bytes(found.get("cache_salt", b"")),
-        previous_response_id=text(small_value(found.get("previous_response_id"))),
-        is_stored=not ("store" in found and _is_off(small_value(found["store"]))),
-        background=_flag(small_value(found.get("background"))),
-        chooses_id="request_id" in found,
         engine_controls=find_in_body(found, dialect.name),
-        parameters={key: value for key, value in settings.items() if _is_plain_number(value)},
-        ambiguous_settings=_ambiguous_settings(settings, stream),
     )
+    if "stream" in found or not _PARAMETER_KEYS.isdisjoint(found):
+        _read_sampling(found, dialect, parsed)
+    if not _OPTION_KEYS.isdisjoint(found):
+        _read_options(found, parsed)
+    return parsed
+
+
+def _read_sampling(found: Mapping[str, Raw], dialect: Dialect, parsed: ParsedRequest) -> None:
+    settings = {key: small_value(found[key]) for key in _PARAMETER_KEYS.intersection(found)}
+    stream = small_value(found.get("stream"))
+    parsed.stream = _flag(stream)
+    if settings:
+        parsed.choices_per_prompt = _count(settings.get("n", 1)) or 1
+        parsed.max_tokens = _output_limit(settings, dialect)
+        parsed.parameters = {key: value for key, value in settings.items() if _is_plain_number(value)}
+    if settings or stream is not True:
+        parsed.ambiguous_settings = _ambiguous_settings(settings, stream)
+
+
+def _read_options(found: Mapping[str, Raw], parsed: ParsedRequest) -> None:
+    """Reads `_OPTION_KEYS`, which most requests lack."""
+    values = {key: small_value(found[key]) for key in _DECODED_OPTION_KEYS.intersection(found)}
+    if isinstance(options := values.get("stream_options"), dict):
+        parsed.wants_usage = _flag(options.get("include_usage"))
+        parsed.wants_running_usage = _flag(options.get("continuous_usage_stats"))
+    echo = _flag(values.get("echo"))
+    parsed.wants_running_timings = values.get("timings_per_token") is True
+    parsed.sets_stream_interval = "stream_interval" in found
+    parsed.has_tools = len(found.get("tools", b"")) > len(b"null")
+    parsed.prompts = count_texts(found.get("prompt"))
+    parsed.documents = count_texts(found.get("documents"))
+    parsed.echoes_prompt = echo and "prompt" in found
+    parsed.may_score_prompt = echo or values.get("prompt_logprobs") is not None
+    parsed.hides_reasoning = _is_off(values.get("include_reasoning"))
+    parsed.cache_salt = bytes(found.get("cache_salt", b""))
+    parsed.previous_response_id = text(values.get("previous_response_id"))
+    parsed.is_stored = not _is_off(values.get("store"))
+    parsed.background = _flag(values.get("background"))
+    parsed.chooses_id = "request_id" in found
 
 
 def repeats_model(body: bytes) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -18,6 +17,8 @@ _ERRORS_AFTER_GENERATING = ("Failed to parse input at pos", "The model produced 
 
 # A usage object's valid counts, under our own names.
 TokenCounts = dict[str, int]
+# For each of our names, the keys to try. A pair is a key and one inside its value.
+CountPaths = dict[str, tuple[str | tuple[str, str], ...]]
 
 
 class ResponseParser(ABC):
@@ -44,8 +45,8 @@ class ResponseParser(ABC):
         self.running_member = ""
         # Such members by choice, as `,"name":{...}`. They are decoded only when the counts are needed.
         self.unread_running: dict[bytes, bytes] = {}
-        self._listed: Counter[str] = Counter()
-        self._missed: set[str] = set()
+        self._listed: TokenCounts = {}
+        self._missed: frozenset[str] = frozenset()
 
     @abstractmethod
     def read(self, document: bytes) -> bool:
@@ -79,18 +80,18 @@ class ResponseParser(ABC):
                 parser.read(reply)
             self.note_identity(parser.response_id, parser.model)
             self.usage_reports += parser.usage_reports
-            self._listed.update(parser.counts())
+            add_counts(self._listed, parser.counts())
             if not parser.usage_reports:
                 self.note_missed("input", "output")
 
     def note_missed(self, *names: str) -> None:
         """These counts cover only a part of the request, whatever else is read."""
-        self._missed.update(names)
+        self._missed |= set(names)
 
-    def partial_counts(self) -> set[str]:
+    def partial_counts(self) -> frozenset[str]:
         """Which of `input` and `output` may be less than was used, even though the server gave a figure."""
         was_stopped = self.error and not self.saw_finish_reason  # perhaps long after its latest counts
-        return self._missed | ({"output"} if was_stopped or self.has_uncounted_text else set())
+        return self._missed | {"output"} if was_stopped or self.has_uncounted_text else self._missed
 
     def usage(self, input_estimate: int, output_estimate: int) -> Usage:
         """What was reported, with estimates for what is missing or partial. A reported 0 is a value."""
@@ -115,7 +116,7 @@ class ResponseParser(ABC):
         )
 
     def finish_reasons_in_order(self) -> tuple[str, ...]:
-        return tuple(reason for _, reason in sorted(self.finish_reasons.items()))
+        return tuple(map(self.finish_reasons.__getitem__, sorted(self.finish_reasons)))
 
     def note_identity(self, response_id: object, model: object) -> None:
         self.response_id = self.response_id or text(response_id)
@@ -135,32 +136,36 @@ class ResponseParser(ABC):
         self.error = (kind or "error", text(str(code) if isinstance(code, int) else code, 64) or kind)
 
 
-def pick_counts(source: Any, paths: dict[str, tuple[str, ...]]) -> TokenCounts:
-    """The valid counts at `paths`, which gives for each of our names the keys, or `outer.inner`, to try."""
+def add_counts(total: TokenCounts, counts: TokenCounts) -> None:
+    for name, count in counts.items():
+        total[name] = total.get(name, 0) + count
+
+
+def pick_counts(source: Any, paths: CountPaths) -> TokenCounts:
+    """The valid counts at `paths`."""
     counts: TokenCounts = {}
     if not isinstance(source, dict):
         return counts
     for name, candidates in paths.items():
         for path in candidates:
-            outer, _, inner = path.partition(".")
-            value = source.get(outer)
-            if value is None:
-                continue
-            if inner:
-                value = value.get(inner) if isinstance(value, dict) else None
+            if isinstance(path, str):
+                value = source.get(path)
+            else:
+                outer = source.get(path[0])
+                value = outer.get(path[1]) if isinstance(outer, dict) else None
             if type(value) is int and 0 <= value <= MAX_TOKENS:
                 counts[name] = value
                 break
     return counts
 
 
-_OPENAI_USAGE: dict[str, tuple[str, ...]] = {
+_OPENAI_USAGE: CountPaths = {
     "input": ("prompt_tokens", "input_tokens"),
     "output": ("completion_tokens", "output_tokens"),
-    "cached_input": ("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens"),
+    "cached_input": (("prompt_tokens_details", "cached_tokens"), ("input_tokens_details", "cached_tokens")),
     "reasoning": (
-        "completion_tokens_details.reasoning_tokens",
-        "output_tokens_details.reasoning_tokens",
+        ("completion_tokens_details", "reasoning_tokens"),
+        ("output_tokens_details", "reasoning_tokens"),
         "reasoning_tokens",  # SGLang
     ),
 }

@@ -1,4 +1,8 @@
-"""Reads a response of server-sent events. This is the per-token path: most chunks are only searched."""
+"""Reads a response of server-sent events. This is the per-token path, so few events are decoded.
+
+An event that is like an earlier one is only compared with it. Others are searched for a marker, and those
+that have one are decoded.
+"""
 
 import re
 from collections.abc import Callable
@@ -11,13 +15,21 @@ from extproc.formats.dialect import Dialect
 from extproc.formats.jsonbytes import InvalidJson, remove_members
 from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
+from extproc.formats.token_event import (
+    AFTER_COUNTS,
+    COUNTS_OBJECT,
+    TokenEvent,
+    learn_token_event,
+    match_last_counts,
+    match_text,
+)
 
 _MODEL_KEY = b'"model"'
 _MODEL_MEMBER = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*+"')
 _MAX_TEMPLATE_BYTES = 2048
 # Cuts events around their running counts, where those are the last member, as every engine writes them.
 _SPLIT_AT_RUNNING = {
-    name: re.compile(rb'(,"%s":\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})(?=\}\n\n)' % name.encode()).split
+    name: re.compile(rb'(,"%s":%s)(?=\}\n\n)' % (name.encode(), COUNTS_OBJECT)).split
     for name in ("usage", "timings")
 }
 _find_choice_index = re.compile(rb'"index":(\d{1,3})[,}]').search
@@ -40,6 +52,7 @@ class StreamDecoder(BodyDecoder):
     ) -> None:
         super().__init__(parser, edits, output)
         self._framer = sse.Framer()
+        self._text_pattern = dialect.streamed_text
         self._find_text = dialect.streamed_text.findall
         self._find_marker = parser.marker.search
         self._has_events = False
@@ -47,6 +60,8 @@ class StreamDecoder(BodyDecoder):
         self._hides_running = False
         self._counted_output = 0  # the estimate of the output, when counts last came
         self._template: _AliasTemplate | None = None
+        self._token_event: TokenEvent | None = None  # None too while the framer holds a part of an event
+        self._unlike_chunks = 0  # that were skimmed since `feed_token` last took one
         self._inside_event = False  # the client has the start of an event and not its end
 
     @property
@@ -55,12 +70,35 @@ class StreamDecoder(BodyDecoder):
         readable = not self.problem or (self._has_events and self.problem not in ("oversize", "fault"))
         return readable and not (self.parser.saw_finish_reason or self.parser.error)
 
+    def feed_token(self, chunk: bytes) -> bytes | None:
+        """Does what `feed` would for an event like the one learned, and for any other gives None."""
+        like = self._token_event
+        if not (like and chunk.startswith(like.before) and (match := match_text(chunk, len(like.before)))):
+            return None
+        text = match[0]
+        rest = chunk[match.end() :]
+        sent_counts = b""
+        if like.counts_key:
+            if not (rest.startswith(like.after) and (counts := match_last_counts(rest, len(like.after)))):
+                return None
+            self.parser.unread_running[like.choice] = like.counts_key + counts[0].removesuffix(AFTER_COUNTS)
+            self._counted_output = self._output.pieces + 1
+            sent_counts = b"" if self._hides_running else counts[0]
+        elif rest != like.after:
+            return None
+        self._output.add([text])
+        self.parser.has_uncounted_text = not like.counts_key
+        self._unlike_chunks = 0
+        return b"".join((like.sent_before, text, like.sent_after, sent_counts)) if self._editing else chunk
+
     def feed(self, chunk: bytes) -> bytes:
         whole = self._framer.feed(chunk)
         edited = self._read(whole) if whole else b""
-        if whole is not chunk and (spilled := self._framer.spill()):
-            self.problem = "oversize"
-            edited += spilled
+        if whole is not chunk:
+            self._token_event = None
+            if spilled := self._framer.spill():
+                self.problem = "oversize"
+                edited += spilled
         return edited if self._editing else chunk
 
     def finish(self) -> bytes:
@@ -80,7 +118,10 @@ class StreamDecoder(BodyDecoder):
 
     def _read(self, whole: bytes) -> bytes:
         edited = self._skim(whole)
-        if edited is None:
+        if edited is not None:
+            self._learn_token_event(whole, edited)
+        else:
+            self._token_event = None
             try:
                 events = sse.split_events(whole)
                 edited = b"".join([self._skim(event) or self._read_event(event) for event in events])
@@ -117,6 +158,16 @@ class StreamDecoder(BodyDecoder):
         if bare is not events:
             self._counted_output = self._output.pieces
         return out
+
+    def _learn_token_event(self, events: bytes, sent: bytes) -> None:
+        """Ever more seldom while that is in vain, as where each event has a number or log probabilities."""
+        self._unlike_chunks += 1
+        if self._unlike_chunks.bit_count() == 1:
+            pieces = self._split_at_running(events) if self._split_at_running else ()
+            counts = pieces[1] if len(pieces) > 1 else b""
+            index = _find_choice_index(events, events.rfind(b"\n", 0, -2) + 1)
+            choice = index[1] if index else b""
+            self._token_event = learn_token_event(events, sent, self._text_pattern, counts, choice)
 
     def _is_marked(self, events: bytes) -> bool:
         return b"[DONE]" in events or b"error" in events or self._find_marker(events) is not None

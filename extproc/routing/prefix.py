@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 # Small blocks tell short prompts apart, and large ones keep long prompts cheap. Past 4 MiB nothing is hashed.
 _BLOCKS_BY_BYTES = {256: 4, 512: 6, 1024: 4, 2048: 28, 4096: 16, 16384: 248}
 _OFFSETS = [0, *accumulate(size for size, count in _BLOCKS_BY_BYTES.items() for _ in range(count))]
+_SPANS = [slice(start, end) for start, end in pairwise(_OFFSETS)]
 # The most that closes a prompt's JSON, which the next turn replaces.
 _CLOSING_BYTES = 16
 _MAX_ENDINGS_TRIED = 3
@@ -56,6 +57,9 @@ class Prefix(Struct, frozen=True, gc=False):
         return tokens[: len(self.blocks)]
 
 
+_TOO_SHORT = Prefix()
+
+
 def bytes_in(blocks: int) -> int:
     """The size of a prompt's first so many blocks."""
     return _OFFSETS[blocks]
@@ -68,13 +72,10 @@ def hash_prompt(
     size = sum(map(len, parts))
     count = bisect_right(_OFFSETS, size) - 1
     if not count:
-        return Prefix()
+        return _TOO_SHORT
     text = parts[0] if len(parts) == 1 else memoryview(b"".join(part[: _OFFSETS[-1]] for part in parts))
     block = xxh3_64_intdigest(salt, xxh3_64_intdigest(model.encode(errors="replace")))
-    blocks = []
-    for start, end in pairwise(_OFFSETS[: count + 1]):
-        block = xxh3_64_intdigest(text[start:end], block)
-        blocks.append(block)
+    blocks = [block := xxh3_64_intdigest(text[span], block) for span in _SPANS[:count]]
     end = min(size - _CLOSING_BYTES, _OFFSETS[-1])
     digest = xxh3_64_intdigest(text[_OFFSETS[count] : end])
     return Prefix(blocks, tokens / size, Ending(end, digest, _continued_blocks(text, blocks, end, earlier)))

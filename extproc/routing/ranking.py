@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from heapq import heappop, heappush
 from random import random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from extproc.routing.policies import Policy, Terms
 
@@ -24,7 +25,10 @@ class Standing(IntEnum):
     OUT = 5
 
 
-class Scored(NamedTuple):
+OPEN = Standing.OPEN  # for code that runs for every candidate: an enum's member is slow to look up
+
+
+class Scored(Struct, frozen=True, order=True, gc=False):
     """One candidate's place in the order."""
 
     standing: Standing
@@ -42,7 +46,7 @@ def best_first(policy: Policy, standing_of: Callable[[int], Standing]) -> Iterat
     jittered = [bound + random() * _TIE_BREAK for bound in bounds]
     scored: list[Scored] = []
     for at in sorted(range(len(bounds)), key=jittered.__getitem__):
-        while scored and scored[0].order <= jittered[at] and scored[0].standing is Standing.OPEN:
+        while scored and scored[0].order <= jittered[at] and scored[0].standing is OPEN:
             yield heappop(scored)
         terms = policy.terms(at)
         heappush(scored, Scored(standing_of(at), sum(terms) - bounds[at] + jittered[at], at, terms))

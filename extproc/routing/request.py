@@ -27,9 +27,7 @@ class RoutingRequest:
     priority: int = 0
     batch: bool = False
     is_prefilled: bool = False  # another server reads its prompt
-    ranked_engines: Collection[
-        str
-    ] = ()  # the engines that have ranks, and would obey a rank for this request
+    ranked_engines: Collection[str] = ()  # those that have ranks, and would obey one for this request
     pinned_to: Endpoint | None = None  # holds the stored response that this request names
     hashed_prompt: Prefix | None = None  # given only for another replica's request; read it with `prefix`
 

@@ -20,7 +20,7 @@ from extproc.routing.load import LoadTracker
 from extproc.routing.outliers import OutlierDetector
 from extproc.routing.policies import POLICIES, Choice, Policy
 from extproc.routing.prefix_index import PrefixIndex
-from extproc.routing.ranking import Scored, Standing, best_first
+from extproc.routing.ranking import OPEN, Scored, Standing, best_first
 from extproc.routing.replication.interface import NO_REPLICATION, Replication
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import StoredResponses
@@ -192,7 +192,7 @@ class Router:
             if choice.endpoints[at].server in crowded:
                 return Standing.NO_CACHE_ROOM
             if now >= health.ramp_until:
-                return Standing.OPEN
+                return OPEN
             if busiest is None:
                 busiest = _busiest_with_room(choice.states, now)
             is_over_share = choice.states[at].requests > health.ramp_fraction(now) * busiest

@@ -25,12 +25,15 @@ class PoolWaker:
         self._router = router
         # For a pool that is at zero or has just left it, when its pods get their first requests.
         self._opens_at: dict[str, float] = {}
+        self._wakes = self._wakes_by_pool()
         fleet.subscribe(self._on_change)
         config.subscribe(self._on_change)
 
     def wake_seconds(self, pools: Collection[str]) -> float:
         """How long a request for these pools may wait for a first pod. 0 if none of them wakes."""
-        return max((wake.max_wait_seconds for pool in pools if (wake := self._wake_of(pool))), default=0)
+        if self._wakes.keys().isdisjoint(pools):
+            return 0
+        return max(self._wakes[pool].max_wait_seconds for pool in pools if pool in self._wakes)
 
     def is_at_zero(self, pool: str) -> bool:
         """Whether this is a pool with `wake` that can take no request yet."""
@@ -42,7 +45,10 @@ class PoolWaker:
             return endpoints
         now = self._router.clock()
         eased_in = now - STEPS * STEP_SECONDS
-        self._opens_at = {pool: at for pool, at in self._opens_at.items() if at > eased_in}
+        if min(self._opens_at.values()) <= eased_in:
+            self._opens_at = {pool: at for pool, at in self._opens_at.items() if at > eased_in}
+        if not any(self._fleet.pools.get(pool) for pool in self._opens_at):  # they are at zero
+            return endpoints
         return [each for each in endpoints if each.pool not in self._opens_at or self._has_room(each, now)]
 
     def _has_room(self, endpoint: Endpoint, now: float) -> bool:
@@ -51,14 +57,14 @@ class PoolWaker:
             return False
         return self._router.status(endpoint).requests < FIRST_REQUESTS << int(open_seconds / STEP_SECONDS)
 
-    def _wake_of(self, pool: str) -> Wake | None:
-        settings = self._config.current.pools_by_name.get(pool)
-        return settings.wake if settings else None
+    def _wakes_by_pool(self) -> dict[str, Wake]:
+        return {pool.name: pool.wake for pool in self._config.current.pools if pool.wake}
 
     def _on_change(self) -> None:
-        self._opens_at = {pool: at for pool, at in self._opens_at.items() if self._wake_of(pool)}
+        self._wakes = self._wakes_by_pool()
+        self._opens_at = {pool: at for pool, at in self._opens_at.items() if pool in self._wakes}
         for pool, endpoints in self._fleet.pools.items():
-            if (wake := self._wake_of(pool)) is None:
+            if (wake := self._wakes.get(pool)) is None:
                 continue
             if not any(endpoint.takes_requests for endpoint in endpoints.values()):
                 self._opens_at[pool] = math.inf

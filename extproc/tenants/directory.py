@@ -66,7 +66,7 @@ class TenantDirectory:
 
     def tenant(self, tenant_id: str) -> TenantRecord | None:
         """Also finds an archived tenant, whose usage remains."""
-        return self.index_of(tenant_id).tenants.get(tenant_id)
+        return self._from_config.tenants.get(tenant_id) or self._from_store.tenants.get(tenant_id)
 
     def name_of(self, tenant_id: str) -> str:
         """One that is not declared, or no longer, goes by its id."""

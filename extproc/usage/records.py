@@ -13,7 +13,7 @@ from extproc.usage.recorder import Excerpt, RecordedExchange
 
 Record = dict[str, Any]
 BODY_FIELDS = ("request", "response", "error")
-_WHEREABOUTS = ("pick", "pool", "endpoint", "pod_names", "wait_reason")
+_WHEREABOUTS = ("pick", "pool", "endpoint", "wait_reason")
 
 
 def to_record(entry: RecordedExchange, with_bodies: bool, state: OpenState | None = None) -> Record:
@@ -55,7 +55,17 @@ def to_record(entry: RecordedExchange, with_bodies: bool, state: OpenState | Non
 
 
 def _whereabouts(known: Outcome | OpenState | None) -> Record:
-    return {name: known and getattr(known, name) for name in _WHEREABOUTS}
+    fields = {name: known and getattr(known, name) for name in _WHEREABOUTS}
+    return fields | {"pod_names": known and _pod_names(known)}
+
+
+def _pod_names(known: Outcome | OpenState) -> dict[str, str]:
+    """Of the endpoints that the record shows."""
+    addresses = [known.endpoint]
+    if pick := known.pick:
+        addresses += [candidate.endpoint for candidate in pick.candidates]
+        addresses += [pick.split.prefiller] if pick.split else []
+    return {address: known.pod_names[address] for address in addresses if address in known.pod_names}
 
 
 def _show(body: Excerpt, data: bytes) -> tuple[str, bool]:

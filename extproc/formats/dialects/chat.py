@@ -1,7 +1,7 @@
 """Chat and legacy completions, and any other reply that has an OpenAI usage object."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -16,19 +16,21 @@ from extproc.formats.jsonbytes import InvalidJson, decode
 from extproc.formats.reassembly import grow, overlay
 from extproc.formats.response_parser import (
     MAX_CHOICES,
+    CountPaths,
     ResponseParser,
     TokenCounts,
+    add_counts,
     openai_counts,
     pick_counts,
 )
 from extproc.formats.sse import encode_event
 
-_TIMINGS: dict[str, tuple[str, ...]] = {
+_TIMINGS: CountPaths = {
     "input": ("prompt_n",),
     "output": ("predicted_n",),
     "cached_input": ("cache_n",),
 }
-_META_INFO: dict[str, tuple[str, ...]] = {
+_META_INFO: CountPaths = {
     "input": ("prompt_tokens",),
     "output": ("completion_tokens",),
     "cached_input": ("cached_tokens",),
@@ -65,7 +67,7 @@ class ChatParser(ResponseParser):
 
     def __init__(self, choices_per_prompt: int = 1, prompts: int = 1) -> None:
         super().__init__(choices_per_prompt, prompts)
-        self._total: Counter[str] = Counter()
+        self._total: TokenCounts = {}
         self._by_choice: dict[int, TokenCounts] = {}
         self._latest_choice = 0
         self._has_too_many_choices = False
@@ -73,7 +75,8 @@ class ChatParser(ResponseParser):
 
     def read(self, document: bytes) -> bool:
         reply = decode(document, _Reply)
-        self._read_running()
+        if self.unread_running:
+            self._read_running()
         self.note_identity(reply.id, reply.model)
         if reply.error or reply.object == "error":
             self.note_error(reply.error or {"type": reply.type, "code": reply.code})
@@ -97,14 +100,15 @@ class ChatParser(ResponseParser):
     def counts(self) -> TokenCounts:
         self._read_running()
         sums = self._sum_of_choices()
-        if self._has_whole_total:
-            return {**sums, **self._total}
-        return {name: max(sums[name], self._total[name]) for name in (*sums, *self._total)}
+        total = self._total
+        if not total or self._has_whole_total:
+            return sums | total
+        return {name: max(sums.get(name, 0), total.get(name, 0)) for name in (*sums, *total)}
 
-    def partial_counts(self) -> set[str]:
+    def partial_counts(self) -> frozenset[str]:
         self._read_running()
         partial = super().partial_counts()
-        if self._has_whole_total or not self.usage_reports:
+        if not self.usage_reports or (self._total and self._has_whole_total):
             return partial
         # A server that has ended its reply has shown how many choices it made, whatever was asked.
         expected = len(self.finish_reasons) if self._has_ended else self.prompts * self.choices_per_prompt
@@ -119,8 +123,7 @@ class ChatParser(ResponseParser):
 
     @property
     def _has_whole_total(self) -> bool:
-        if not self._total:
-            return False
+        """Whether the total, if there is one, covers every prompt."""
         all_have_finished = len(self.finish_reasons) >= self.prompts * self.choices_per_prompt
         return self.prompts == 1 or self._has_ended or all_have_finished
 
@@ -136,9 +139,9 @@ class ChatParser(ResponseParser):
         elif len(choices) == 1 or from_llama_cpp:  # whose usage-only event is about the latest choice
             self._by_choice.setdefault(self._latest_choice, {}).update(counts)
         elif self.prompts > 1:  # TensorRT-LLM sends a total for each prompt
-            self._total.update(counts)
+            add_counts(self._total, counts)
         else:
-            self._total = Counter({**self._total, **counts})
+            self._total |= counts
 
     def _note_first_of_several(self, counts: TokenCounts, choices: list[_Choice]) -> None:
         """llama.cpp's unstreamed reply counts one choice. Others that ran to the same limit are as long."""
@@ -154,17 +157,19 @@ class ChatParser(ResponseParser):
                 counts = _counts_of(decode(b"{%s}" % member.removeprefix(b","), _Reply))
                 self._by_choice.setdefault(self._latest_choice, {}).update(counts)
 
-    def _sum_of_choices(self) -> Counter[str]:
+    def _sum_of_choices(self) -> TokenCounts:
         """Choices of one prompt each report its tokens, which are counted once."""
+        if len(self._by_choice) <= 1:
+            return next(iter(self._by_choice.values()), {})
         is_as_asked = len(self._by_choice) == self.prompts * self.choices_per_prompt
         # llama.cpp ignores an `n` that is not a number, and then every choice has a prompt of its own.
         choices_per_prompt = self.choices_per_prompt if is_as_asked or not self._has_ended else 1
-        sums: Counter[str] = Counter()
+        sums: TokenCounts = {}
         prompts = set()
         for index, counts in self._by_choice.items():
             prompt = index // choices_per_prompt
             repeated = ("input", "cached_input") if prompt in prompts else ()
-            sums.update({name: count for name, count in counts.items() if name not in repeated})
+            add_counts(sums, {name: count for name, count in counts.items() if name not in repeated})
             prompts.add(prompt)
         return sums
 
@@ -182,7 +187,9 @@ def _choices_of(reply: _Reply) -> list[_Choice]:
 def _counts_of(reply: _Reply) -> TokenCounts:
     if reply.prompt_progress:  # its timings still have the slot's previous output
         return {}
-    counts = _timings_counts(reply.timings) | openai_counts(reply.usage)
+    counts = openai_counts(reply.usage)
+    if reply.timings:
+        counts = _timings_counts(reply.timings) | counts
     return counts or pick_counts(reply.meta_info, _META_INFO)
 
 

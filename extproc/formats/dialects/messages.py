@@ -13,10 +13,10 @@ from extproc.formats.dialect import Dialect, Json
 from extproc.formats.errors import error_type
 from extproc.formats.jsonbytes import InvalidJson, decode
 from extproc.formats.reassembly import grow, overlay
-from extproc.formats.response_parser import ResponseParser, TokenCounts, pick_counts
+from extproc.formats.response_parser import CountPaths, ResponseParser, TokenCounts, pick_counts
 from extproc.formats.sse import encode_event
 
-_USAGE: dict[str, tuple[str, ...]] = {
+_USAGE: CountPaths = {
     "input": ("input_tokens",),
     "output": ("output_tokens",),
     "cached_input": ("cache_read_input_tokens",),

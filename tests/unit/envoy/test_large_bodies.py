@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from extproc.domain.values import Usage
 from extproc.envoy import messages
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingResponse
 from testkit.chat import (
@@ -173,16 +174,18 @@ async def test_a_stream_that_is_cancelled_inside_a_large_chunk_settles():
         assert 0 < outcome.usage.output < 10_000
 
 
-@pytest.mark.parametrize("size", [65_536, 65_537, 2**21 - 8, 2**21])
+@pytest.mark.parametrize("size", [0, 119, 127, 128, 65_536, 2**21 - 8, 2**21])
 @pytest.mark.parametrize(("direction", "part"), [("request", "body"), ("response", "headers")])
-def test_a_reply_reads_the_same_whether_or_not_its_body_was_spliced_in(direction, part, size):
-    def parsed(body):
-        reply = messages.reply(direction, part, setting={"a": "b"}, body=body, metadata={"llm": {"c": 1}})
-        return ProcessingResponse.FromString(reply)
-
-    expected = parsed(b"")
-    getattr(expected, f"{direction}_{part}").response.body_mutation.body = b"x" * size
-    assert parsed(b"x" * size) == expected
+def test_a_reply_that_is_joined_from_parts_reads_as_one_message(direction, part, size):
+    metadata = messages.usage_metadata(Usage(3, 4), "m", "t")
+    reply = messages.reply(direction, part, setting={"a": "b"}, body=b"x" * size, metadata=metadata)
+    message = ProcessingResponse.FromString(reply)
+    common = getattr(message, f"{direction}_{part}").response
+    [added] = common.header_mutation.set_headers
+    assert (added.header.key, added.header.raw_value) == ("a", b"b")
+    assert common.body_mutation.HasField("body")
+    assert common.body_mutation.body == b"x" * size
+    assert message.dynamic_metadata.fields["llm"].struct_value.fields["total_tokens"].number_value == 7
 
 
 async def test_the_loop_turns_between_the_passes_over_a_large_request():

@@ -12,7 +12,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 from extproc.envoy import messages
 from extproc.envoy.grpcio_server import TESTED_GRPCIO
-from extproc.envoy.wire.ext_proc_pb2 import DESCRIPTOR
+from extproc.envoy.wire.ext_proc_pb2 import DESCRIPTOR, ProcessingResponse
 
 # Types that are the same on the wire.
 WIRE_TYPES = {"string": "bytes", "int32": "enum", "map": "message"}
@@ -54,4 +54,5 @@ def test_the_locked_grpcio_is_one_that_takes_the_short_round_trip():
 @pytest.mark.parametrize("length", [0, 1, 119, 127, 128, 2048, 2049, 70_000])
 def test_a_replaced_chunk_is_encoded_as_protobuf_would(length):
     chunk = (b"\0data\xff" * length)[:length]
-    assert messages.replace_chunk(chunk) == messages.reply("response", "body", body=chunk)
+    expected = ProcessingResponse(response_body={"response": {"body_mutation": {"body": chunk}}})
+    assert messages.replace_chunk(chunk) == expected.SerializeToString()
