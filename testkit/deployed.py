@@ -16,8 +16,9 @@ def environment_of(cluster, container, namespace):
     values = {}
     for variable in container["env"]:
         if source := variable.get("valueFrom", {}).get("secretKeyRef"):
-            stored = cluster.get("secret", source["name"], namespace)["data"][source["key"]]
-            values[variable["name"]] = base64.b64decode(stored).decode()
+            stored = cluster.get("secret", source["name"], namespace).get("data", {})
+            if source["key"] in stored or not source.get("optional"):
+                values[variable["name"]] = base64.b64decode(stored[source["key"]]).decode()
         else:
             values[variable["name"]] = expand(variable["value"], values)
     return values

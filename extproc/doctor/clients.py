@@ -6,7 +6,8 @@ from extproc.config.schema import Config
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, problem, warning
 from extproc.doctor.objects import Installation, dig, namespace_of, title
-from extproc.envoy.requirements import COPIED_REQUEST_ID
+from extproc.doctor.routes import match_ranks, share_a_port
+from extproc.envoy.requirements import COPIED_REQUEST_ID, WEBSOCKET_PATH
 from extproc.exchange.checks import is_open
 
 # One of vLLM's and one of SGLang's.
@@ -54,3 +55,36 @@ def check_listener(binding: RouteBinding) -> Iterator[Finding]:
         text = f"A client's x-request-id may be lost, since nothing copies it to {name}."
         fix = f'Add {{name: {name}, value: "{value}"}} to headers.earlyRequestHeaders.addIfAbsent.'
         yield warning(subject, text, fix)
+
+
+def check_websocket_route(
+    binding: RouteBinding, others: list[RouteBinding], installation: Installation
+) -> Iterator[Finding]:
+    """Where Envoy would refuse Codex's WebSocket, a rule to the sidecar's API port must take it first."""
+    binding.require("BackendTrafficPolicy")
+    path = installation.config.path_prefix + WEBSOCKET_PATH
+    own_ranks = match_ranks(binding, path, "GET")
+    if not own_ranks or _takes_websockets(binding):
+        return
+    answering = [
+        other
+        for other in others
+        if share_a_port(binding, other)
+        and other.hostnames & binding.hostnames
+        and any(rank > max(own_ranks) for rank in match_ranks(other, path, "GET"))
+        and any(installation.is_named_by(ref, other.route) for ref in other.rule.get("backendRefs", ()))
+    ]
+    text = f"A WebSocket to {path} gets 403, and Codex turns to HTTP at once only on 426."
+    if not answering:
+        fix = "Route it to the sidecar's API port (the chart's batchRoute.enabled)."
+        yield warning(title(binding.gateway), text, fix)
+    elif not any(map(_takes_websockets, answering)):
+        fix = f"Keep requestBuffer off {title(answering[0].route)}, and websocket in any httpUpgrade."
+        yield warning(answering[0].subject("BackendTrafficPolicy"), text, fix)
+
+
+def _takes_websockets(binding: RouteBinding) -> bool:
+    settings = binding.settings("BackendTrafficPolicy")
+    if upgrades := settings.get("httpUpgrade"):
+        return any(upgrade["type"] == "websocket" for upgrade in upgrades)
+    return "requestBuffer" not in settings

@@ -69,6 +69,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     subject = title(installation.deployment)
     for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
         yield from check(installation)
+    yield from pools.check_init_containers(installation)
     yield from prefill.check_prefillers(installation)
     yield from pools.check_aliases(installation)
     yield from billing.check_file(installation)
@@ -94,6 +95,10 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     yield from _guarded(subject, "Other routes", routes.check_precedence(calling, others, installation))
     to_pools = [each for each in calling if not providers.provider_behind(each, installation)]
     yield from routes.check_backends(to_pools, installation)
+    for binding in to_pools:
+        yield from _guarded(
+            subject, "WebSockets", clients.check_websocket_route(binding, others, installation)
+        )
     yield from _guarded(subject, "Providers", providers.check_all_routed(calling, installation, snapshot))
 
 

@@ -37,6 +37,16 @@ def check_replicas(installation: Installation) -> Iterator[Finding]:
         yield warning(title(deployment), text, "For maintenance without a gap, set replicas: 2.")
 
 
+def check_init_containers(installation: Installation) -> Iterator[Finding]:
+    """Finds a new pod that cannot start, which the Deployment's status hides while old ones are ready."""
+    for pod in installation.replicas:
+        for status in dig(pod, "status.initContainerStatuses", ()):
+            ended = dig(status, "state.terminated") or dig(status, "lastState.terminated", {})
+            if ended.get("exitCode") and not status["ready"]:
+                text = f"Its init container {status['name']} fails. {ended.get('message', '')}".strip()
+                yield problem(title(pod), text, f"`kubectl logs -c {status['name']}` has the rest.")
+
+
 def check_aliases(installation: Installation) -> Iterator[Finding]:
     for text in chained_aliases(installation.config):
         yield warning(title(installation.deployment), text, CHAINED_ALIAS_FIX)

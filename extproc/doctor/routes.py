@@ -54,7 +54,7 @@ def is_meant_for(binding: RouteBinding, installation: Installation) -> bool:
         return not any(
             installation.is_named_by(ref, binding.route) for ref in binding.rule.get("backendRefs", ())
         )
-    infers = any(_ranks(binding, path) for path in _inference_paths(installation)) and bool(
+    infers = any(match_ranks(binding, path) for path in _inference_paths(installation)) and bool(
         binding.rule.get("backendRefs")
     )
     return any(ours) and infers and _pods_behind(binding, installation) != set()
@@ -151,15 +151,13 @@ def check_precedence(
 ) -> Iterator[Finding]:
     """Finds routes that would take inference requests before ours do."""
     for binding in ours:
-        beside = [
-            each for each in ours if _share_a_port(binding, each) and each.hostnames & binding.hostnames
-        ]
+        beside = [each for each in ours if share_a_port(binding, each) and each.hostnames & binding.hostnames]
         if all(_needs_pool_header(each) for each in beside):
             text = f"Every rule needs {POOL}, which only the sidecar sets, so the sidecar is never called."
             yield problem(
                 title(binding.route), text, "Add a rule without that header, under the same policy."
             )
-        for other in (each for each in others if _share_a_port(binding, each)):
+        for other in (each for each in others if share_a_port(binding, each)):
             if paths := [
                 path
                 for path in _inference_paths(installation)
@@ -194,7 +192,7 @@ def _inference_paths(installation: Installation) -> list[str]:
     return [installation.config.path_prefix + path for path in INFERENCE_PATHS]
 
 
-def _share_a_port(one: RouteBinding, other: RouteBinding) -> bool:
+def share_a_port(one: RouteBinding, other: RouteBinding) -> bool:
     return one.gateway is other.gateway and one.listener["port"] == other.listener["port"]
 
 
@@ -204,12 +202,12 @@ def _needs_pool_header(binding: RouteBinding) -> bool:
 
 
 def _outranks(other: RouteBinding, ours: list[RouteBinding], path: str, installation: Installation) -> bool:
-    theirs = _ranks(other, path)
+    theirs = match_ranks(other, path)
     entries = [
         (rank, binding)
         for binding in ours
         if not _needs_pool_header(binding)
-        for rank in _ranks(binding, path)
+        for rank in match_ranks(binding, path)
     ]
     if not (theirs and entries):
         return False
@@ -223,8 +221,8 @@ def _outranks(other: RouteBinding, ours: list[RouteBinding], path: str, installa
     return narrower and bool(_pods_behind(other, installation))
 
 
-def _ranks(binding: RouteBinding, path: str) -> list[tuple[int, ...]]:
-    """The precedence of each match that can take a POST to the path."""
+def match_ranks(binding: RouteBinding, path: str, method: str = "POST") -> list[tuple[int, ...]]:
+    """The precedence of each match that can take a request for the path."""
     ranks: list[tuple[int, ...]] = []
     for match in binding.rule.get("matches") or [{}]:
         kind = dig(match, "path.type", "PathPrefix")
@@ -232,7 +230,7 @@ def _ranks(binding: RouteBinding, path: str) -> list[tuple[int, ...]]:
         literal = re.escape(value.rstrip("/")) + "(/.*)?" if kind == "PathPrefix" else re.escape(value)
         with suppress(re.error):  # Envoy's RE2 takes a few patterns that Python does not
             pattern = value if kind == "RegularExpression" else literal
-            if match.get("method", "POST") == "POST" and re.fullmatch(pattern, path):
+            if match.get("method", method) == method and re.fullmatch(pattern, path):
                 headers = len(match.get("headers", ())) + ("method" in match)
                 ranks.append(
                     (_PATH_TYPES.index(kind), len(value), headers, len(match.get("queryParams", ())))

@@ -374,7 +374,7 @@ def test_a_providers_route_fails_closed_is_authenticated_and_is_absent_unless_we
     assert (own["targetRefs"], own["extProc"][0]["failOpen"]) == ([route], False)
     assert route in chart.spec("SecurityPolicy")["targetRefs"]
     for values in ({"mode": "meter"}, {"mode": "shadow"}, {"meterOnly": True}):
-        assert len(Chart(providers=[OPENAI], **values).all("HTTPRoute")) == 1
+        assert Chart(providers=[OPENAI], **values).all("HTTPRoute") == Chart(**values).all("HTTPRoute")
 
 
 def test_a_providers_certificate_is_checked_against_its_name_and_authority():
@@ -476,10 +476,18 @@ def test_a_pool_with_its_own_hostname_needs_no_header_from_the_sidecar():
     assert (route["hostnames"], unconditional["backendRefs"][0]["name"]) == (["qwen.example.com"], "mine")
 
 
-def test_batches_are_routed_only_with_durable_storage():
-    assert len(Chart().all("HTTPRoute")) == 1
-    assert len(Chart(database="postgresql://db/a").all("HTTPRoute")) == 2
-    assert len(Chart(batches={"enabled": False}, **VOLUME).all("HTTPRoute")) == 1
+@pytest.mark.parametrize(
+    ("values", "has_batches"),
+    [
+        ({}, False),
+        ({"database": "postgresql://db/a"}, True),
+        (VOLUME | {"batches": {"enabled": False}}, False),
+    ],
+)
+def test_batches_are_routed_only_with_durable_storage_and_a_websocket_always(values, has_batches):
+    (rule,) = Chart(**values).spec("HTTPRoute", "llm-extproc-batches")["rules"]
+    *paths, last = (match["path"]["value"] for match in rule["matches"])
+    assert ("/v1/batches" in paths, last) == (has_batches, WEBSOCKET_PATH)
 
 
 def test_only_envoys_pods_reach_the_grpc_and_api_ports():
@@ -537,8 +545,11 @@ def test_monitoring_objects_ship_the_files_and_select_the_sidecar():
     assert "prometheus.io/scrape" not in chart.pod["metadata"]["annotations"]
 
 
-def test_two_renders_with_no_cluster_are_the_same():
-    assert Chart(replicas=2).objects == Chart(replicas=2).objects
+@pytest.mark.parametrize("has_role", [True, False])
+def test_two_renders_with_no_cluster_are_the_same(has_role):
+    pools = [LLAMA, QWEN | {"namespace": "b"}, QWEN | {"name": "c", "namespace": "c", "apiKey": "k"}]
+    values = {"replicas": 2, "pools": pools, "providers": [OPENAI], "rbac": {"create": has_role}}
+    assert Chart(**values).objects == Chart(**values).objects
 
 
 def test_only_secrets_that_nobody_gave_are_left_to_the_pod():
@@ -547,13 +558,6 @@ def test_only_secrets_that_nobody_gave_are_left_to_the_pod():
     wholly = Chart(adminToken="given")
     assert "initContainers" not in wholly.pod["spec"]
     assert "secrets" not in json.dumps(wholly.one("Role"))
-
-
-def test_without_our_role_a_new_secret_restarts_all_who_use_it():
-    first, second = (Chart(replicas=2, rbac={"create": False}) for _ in range(2))
-    assert len(set(first.one("Secret")["data"].values())) == 2
-    for name in ("llm-extproc", "llm-extproc-valkey"):
-        assert first.spec("Deployment", name)["template"] != second.spec("Deployment", name)["template"]
 
 
 def test_common_labels_and_annotations_are_on_everything_but_selectors():

@@ -373,6 +373,17 @@ def test_a_replica_that_the_api_server_cannot_reach_is_admitted(site):
     assert "--admin-url" in finding.text
 
 
+def test_an_init_container_that_keeps_a_new_replica_from_starting_is_quoted(site):
+    site.add_pod("replica", site.get("Deployment")["spec"]["selector"]["matchLabels"], ready=False)
+    status = {"name": "generate-secrets", "image": "", "imageID": "", "restartCount": 1, "ready": False}
+    status["lastState"] = {"terminated": {"exitCode": 1, "message": "The Secret lacks adminToken."}}
+    site.cluster.set_status("replica", "llm", False, initContainerStatuses=[status])
+    site.expect("generate-secrets fails. The Secret lacks adminToken.")
+    status |= {"ready": True, "state": {"terminated": {"exitCode": 0}}}
+    site.cluster.set_status("replica", "llm", False, initContainerStatuses=[status])
+    site.expect()
+
+
 def test_a_status_that_is_not_retried_is_remarked_on(site):
     site.put(BACKEND, "/spec/retry/retryOn/httpStatusCodes", [503])
     assert [each.verdict for each in site.findings() if "retry no [429]" in each.text] == ["not checked"]
@@ -622,6 +633,18 @@ def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_fou
     site.expect("Pages of https://app.example.com cannot", "Every tenant can call")
     site.add("SecurityPolicy", "cors", {"targetRefs": [GATEWAY], "cors": {"allowOrigins": origins}})
     site.expect("Every tenant can call")
+
+
+def test_a_websocket_that_would_get_403_in_place_of_426_is_found(site):
+    def fixes():
+        return [each.fix for each in site.findings() if "WebSocket to /v1/responses" in each.text]
+
+    assert not fixes()
+    site.add(BACKEND, "theirs", {"targetRefs": [GATEWAY], "requestBuffer": {"limit": "64Mi"}})
+    assert ["Keep requestBuffer off HTTPRoute llm/llm-extproc-batches" in each for each in fixes()] == [True]
+    site.undo()
+    site.put("HTTPRoute", "/spec/rules/0/matches/5", None, f"{OURS}-batches")
+    assert ["batchRoute.enabled" in each for each in fixes()] == [True]
 
 
 def test_missing_crds_are_named(site):

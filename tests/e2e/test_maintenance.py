@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from testkit.kubernetes import CHART, WITHOUT_ENVOY_GATEWAY, Kubernetes, render
+from testkit.deployed import environment_of
+from testkit.kubernetes import CHART, WITHOUT_ENVOY_GATEWAY, Kubernetes, documents, render
 from testkit.maintenance import Installed
 from testkit.nodes import add_nodes, sidecar_pods
 from testkit.waiting import wait_for
@@ -98,29 +99,67 @@ def test_prometheus_still_finds_a_draining_pod_that_envoy_has_let_go(cluster):
     )
 
 
-def test_a_render_with_no_cluster_leaves_the_generated_secrets_as_they_are(cluster):
-    namespace = cluster.add_namespace("rendered")
+class Rendered:
+    """`helm template | kubectl apply`, and the init container that makes the secrets."""
 
-    def apply(**values):
-        objects = render(VALUES | {"replicas": 2} | values, namespace=namespace)
-        kept = [
-            each for each in objects if each["kind"] in ("Secret", "ServiceAccount", "Role", "RoleBinding")
-        ]
+    def __init__(self, cluster, namespace):
+        self._cluster = cluster
+        self._namespace = cluster.add_namespace(namespace)
+
+    def apply(self, *, sees_cluster=False, **values):
+        """Applies the Secret and the rights. Gives the template of each Deployment's pods."""
+        values |= VALUES | {"replicas": 2}
+        if sees_cluster:
+            command = ("template", "llm", CHART, "-n", self._namespace, "--dry-run=server")
+            objects = documents(self._cluster.helm(*command, values=values))
+        else:
+            objects = render(values, namespace=self._namespace)
+        kinds = ("Secret", "ServiceAccount", "Role", "RoleBinding")
+        kept = [each for each in objects if each["kind"] in kinds]
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": kept})
-        cluster.kubectl("apply", "--filename=-", stdin=listing)
-        deployments = {each["metadata"]["name"]: each for each in objects if each["kind"] == "Deployment"}
-        return deployments["llm-extproc"]["spec"]["template"]["spec"]["initContainers"][0]
+        self._cluster.kubectl("apply", "--filename=-", stdin=listing)
+        return [each["spec"]["template"] for each in objects if each["kind"] == "Deployment"]
 
-    def start_pod(init):
-        env = os.environ | {"KUBECONFIG": str(cluster.kubeconfig_for("llm-extproc", namespace))}
-        return subprocess.Popen([sys.executable, *init["command"][1:], *init["args"]], env=env)
+    def start(self, pod):
+        [init] = pod["spec"]["initContainers"]
+        env = os.environ | environment_of(self._cluster, init, self._namespace)
+        env["KUBECONFIG"] = str(self._cluster.kubeconfig_for("llm-extproc", self._namespace))
+        command = [sys.executable, *init["command"][1:], *init["args"]]
+        return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
 
-    def stored():
-        return cluster.get("secret", "llm-extproc", namespace)["data"]
+    def stored(self):
+        return self._cluster.get("secret", "llm-extproc", self._namespace).get("data", {})
 
-    init = apply(upstreamApiKey="dropped by the next render")
-    assert [each.wait(60) for each in (start_pod(init), start_pod(init))] == [0, 0]
-    generated = {key: stored()[key] for key in ("adminToken", "valkeyPassword")}
+
+def complaint_of(process):
+    said = process.communicate(timeout=60)[1]
+    return said if process.returncode else None
+
+
+def test_a_render_with_no_cluster_leaves_the_generated_secrets_as_they_are(cluster):
+    site = Rendered(cluster, "rendered")
+    sidecar, _ = site.apply(upstreamApiKey="dropped by the next render")
+    assert [complaint_of(each) for each in (site.start(sidecar), site.start(sidecar))] == [None, None]
+    generated = {key: site.stored()[key] for key in ("adminToken", "valkeyPassword")}
     assert len(set(generated.values())) == 2
-    assert start_pod(apply()).wait(60) == 0
-    assert stored() == generated
+    sidecar, _ = site.apply()
+    assert complaint_of(site.start(sidecar)) is None
+    assert site.stored() == generated
+
+
+def test_without_our_role_the_pod_says_which_secrets_to_add_and_no_render_changes_them(cluster):
+    site = Rendered(cluster, "own-role")
+    pods = site.apply(rbac={"create": False})
+    assert "lacks adminToken and valkeyPassword" in complaint_of(site.start(pods[0]))
+    by_hand = {"stringData": {"adminToken": "a", "valkeyPassword": "b"}}
+    stored = cluster.patch("/api/v1/namespaces/own-role/secrets/llm-extproc", by_hand)["data"]
+    assert site.apply(rbac={"create": False}) == pods
+    assert complaint_of(site.start(pods[0])) is None
+    assert site.stored() == stored
+
+
+def test_a_render_that_takes_the_secrets_out_of_the_manifest_restarts_all_who_use_them(cluster):
+    site = Rendered(cluster, "mixed")
+    before = site.apply(sees_cluster=True)
+    assert site.stored().keys() == {"adminToken", "valkeyPassword"}
+    assert [old != new for old, new in zip(before, site.apply(), strict=True)] == [True, True]

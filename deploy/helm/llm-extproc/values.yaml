@@ -86,7 +86,7 @@ httpRoute:
   annotations: {}  # for all of the chart's routes
 # HTTPRoutes of your own that get the policies too: {name, namespace, sectionName}.
 existingRoutes: []
-# The route to the Files and Batch API, when that is on. `enabled` follows httpRoute.enabled unless set.
+# The route to the Files and Batch API, /v1/me and the 426 for WebSockets. `enabled` follows httpRoute.enabled unless set.
 batchRoute: {}
 
 envoyExtensionPolicy:

@@ -86,8 +86,9 @@ place in its route, so while rules shift, one provider could be sent another's k
 {{- end -}}
 
 {{/*
-The routes to the sidecar's API port, as [{name, hostnames, prefixes}]. Without batches there is one only
+The routes to the sidecar's API port, as [{name, hostnames, prefixes}]. Without batches they have /v1/me only
 where we know that its callers are authenticated, since a policy of the user's own would not cover it.
+With no prefixes they still take the WebSocket that our request buffer would make Envoy refuse.
 */}}
 {{- define "extproc.batchRoutes" -}}
 {{- $routes := list -}}
@@ -99,7 +100,7 @@ where we know that its callers are authenticated, since a policy of the user's o
 {{- else if and $authenticates (include "extproc.enforcing" .) -}}
   {{- $prefixes = list "/v1/me" -}}
 {{- end -}}
-{{- if and $wanted $prefixes -}}
+{{- if and $wanted (or $prefixes (has .Values.mode (list "steer" "meter"))) -}}
 {{- range include "extproc.sites" . | fromJsonArray -}}
   {{- $routes = append $routes (dict "name" (printf "%s-batches%s" (include "extproc.name" $) .suffix) "hostnames" .hostnames "prefixes" $prefixes) -}}
 {{- end -}}

@@ -25,7 +25,6 @@ spec:
         prometheus.io/port: "9090"
         prometheus.io/path: /metrics
         {{- end }}
-        {{- with include "extproc.randomSecretsChecksum" . }}{{ nindent 8 . }}{{ end }}
         {{- with merge dict (.Values.podAnnotations | default dict) (.Values.commonAnnotations | default dict) }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "extproc.serviceAccount" . | quote }}
@@ -42,7 +41,14 @@ spec:
           image: {{ include "extproc.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -c, {{ .Files.Get "files/generate_secrets.py" | toJson }}]
-          args: {{ concat (list .Release.Namespace $name) (include "extproc.generatedKeys" . | fromJsonArray) | toJson }}
+          {{- $keys := include "extproc.generatedKeys" . | fromJsonArray }}
+          args: {{ concat (list .Release.Namespace $name) $keys | toJson }}
+          env:
+            {{- range $keys }}
+            - name: {{ . }}
+              valueFrom: {secretKeyRef: {name: {{ quote $name }}, key: {{ . }}, optional: true}}
+            {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
           resources: {{ toJson .Values.resources }}
           {{- include "extproc.containerSecurity" . | nindent 10 }}
         {{- end }}

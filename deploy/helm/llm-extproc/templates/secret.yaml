@@ -5,7 +5,7 @@
 {{- if not (include "extproc.podGeneratesSecrets" .) -}}
   {{- $existing := (lookup "v1" "Secret" .Release.Namespace (include "extproc.name" .)).data | default dict -}}
   {{- range include "extproc.generatedKeys" . | fromJsonArray -}}
-    {{- $_ := set $data . (get $existing . | default (include "extproc.randomSecret" (list $ .) | b64enc)) -}}
+    {{- $_ := set $data . (get $existing . | default (randAlphaNum 40 | b64enc)) -}}
   {{- end -}}
 {{- end -}}
 apiVersion: v1

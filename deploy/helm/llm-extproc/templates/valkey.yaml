@@ -15,8 +15,8 @@ spec:
       labels:
         {{- merge (include "extproc.valkeyLabels" . | fromYaml) ($valkey.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        checksum/password: {{ toJson $valkey.password | sha256sum | quote }}
-        {{- with include "extproc.randomSecretsChecksum" . }}{{ nindent 8 . }}{{ end }}
+        {{- /* Applying a render that leaves the password to the pod deletes one that an earlier render held. */}}
+        checksum/password: {{ $valkey.password | default (include "extproc.podGeneratesSecrets" . | default nil) | toJson | sha256sum | quote }}
         {{- with merge dict ($valkey.podAnnotations | default dict) (.Values.commonAnnotations | default dict) }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       automountServiceAccountToken: false
