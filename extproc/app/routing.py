@@ -1,5 +1,7 @@
 """Builds the router, its queue and the probes."""
 
+import asyncio
+
 from extproc.app.context import AppContext
 from extproc.app.routing_metrics import add_routing_metrics
 from extproc.fleet.canary import CanarySender
@@ -21,13 +23,28 @@ def build_routing(context: AppContext) -> tuple[Router, Admission]:
     else:
         router = Router(context.config, fleet)
         prober = Prober(context.config, fleet, context.http, router, NO_REPLICATION)
-    admission = Admission(context.config, router)
+    admission = _build_admission(context, router)
     context.lifecycle.spawn(prober.run)
     context.lifecycle.spawn(CanarySender(context.config, context.http, router.watchdog).run)
     context.lifecycle.add_readiness_check(
         lambda: "" if all(endpoint.probed for endpoint in fleet.endpoints) else "endpoints are being probed"
     )
-    context.lifecycle.every(ADMISSION_TICK_SECONDS, admission.tick)
     context.lifecycle.every(ROUTER_TICK_SECONDS, router.tick)
     add_routing_metrics(context, router, admission)
     return router, admission
+
+
+def _build_admission(context: AppContext, router: Router) -> Admission:
+    was_queued = asyncio.Event()
+    admission = Admission(context.config, router, was_queued.set)
+
+    async def tick_while_any_waits() -> None:
+        while True:
+            while admission.has_tickets:
+                await asyncio.sleep(ADMISSION_TICK_SECONDS)
+                admission.tick()
+            was_queued.clear()
+            await was_queued.wait()
+
+    context.lifecycle.spawn(tick_while_any_waits)
+    return admission

@@ -9,7 +9,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from extproc.config import LiveConfig
@@ -78,6 +78,7 @@ class BatchThrottle:
         self._budgets: dict[Endpoint, _EndpointBudget] = {}
         self._asked_at: dict[str, float] = {}  # by model; those that no pod lists budget the empty name
         self._changed = asyncio.Event()
+        self._has_budgets = asyncio.Event()
 
     def note_arrival(self, request: Request, _body: bytes | None) -> None:
         """Remembers that a live request asked for a model."""
@@ -122,6 +123,11 @@ class BatchThrottle:
 
     async def run(self) -> None:
         while True:
+            if not self._budgets:  # no batch is running, so only `_asked_at` needs tending
+                self._has_budgets.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LIVE_FOR_SECONDS):
+                        await self._has_budgets.wait()
             await asyncio.sleep(TICK_SECONDS)
             now = self._clock()
             self._asked_at = {
@@ -136,6 +142,7 @@ class BatchThrottle:
     def _budget(self, endpoint: Endpoint) -> _EndpointBudget:
         if endpoint not in self._budgets:
             self._budgets[endpoint] = _EndpointBudget()
+            self._has_budgets.set()
             self._look_for_live(endpoint, self._budgets[endpoint], self._clock())
         self._budgets[endpoint].wanted_at = self._clock()
         return self._budgets[endpoint]

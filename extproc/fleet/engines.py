@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -33,9 +33,7 @@ class Engine(Struct, frozen=True):
     steps: str = ""  # a counter that moves at each step of generating, and not only when a request ends
     steps_sum_requests: bool = False  # that counter adds up all requests' tokens
     reports_usage_unasked: bool = False  # its streams have their counts without `include_usage`
-    running_counts: Literal["usage", "timings"] | None = (
-        "usage"  # the member that every event has, on request
-    )
+    running_counts: Literal["usage", "timings"] | None = "usage"  # a member of every event, on request
     sends_running_usage_unasked: bool = False  # `include_usage` alone may turn that on
     takes_stream_interval: bool = False  # the number of tokens in a chunk, in a request's body
     priority_header: str = ""
@@ -43,9 +41,8 @@ class Engine(Struct, frozen=True):
     rank_label: re.Pattern[bytes] | None = None  # finds the data-parallel rank among a series' labels
     rank_dialects: tuple[str, ...] = ()  # those whose requests it sends to the rank in their header
     settings_path: str = ""  # says how many ranks there are, where /metrics has only one node's
-    adapter_separator: str = (
-        ""  # it runs an adapter only if asked for the base's name, this, and the adapter's
-    )
+    # It runs an adapter only if asked for the base's name, this, and the adapter's.
+    adapter_separator: str = ""
     # How a prefiller and a decoder find each other, and the dialects whose requests have the fields for it.
     handoff: Literal["handle", "room"] | None = None
     handoff_dialects: tuple[str, ...] = ()
@@ -228,21 +225,26 @@ def _is_asleep(page: bytes, engine: Engine) -> bool:
     return any(value == 0 and label.encode() in labels for labels, value in _samples(page, name))
 
 
-def _samples(page: bytes, name: str, limit: int = MAX_SERIES) -> Iterator[tuple[bytes, float]]:
-    for end in islice(_occurrences(page, b"\n" + name.encode()), limit):
-        sample = _SAMPLE.match(page, end, end + MAX_LINE_BYTES)  # fails on a longer name
-        if sample and (value := _number(sample[2])) is not None:
-            yield sample[1] or b"", value
-
-
-def _occurrences(page: bytes, start: bytes) -> Iterator[int]:
+def _samples(page: bytes, name: str, limit: int = MAX_SERIES) -> list[tuple[bytes, float]]:
+    """A metric's labels and values. Its series stand together, so the search ends at the next comment."""
+    start = b"\n" + name.encode()
+    samples: list[tuple[bytes, float]] = []
     at = 0
-    while (at := page.find(start, at)) >= 0:
+    end = len(page)
+    for _ in range(limit):
+        if (at := page.find(start, at, end)) < 0:
+            break
         at += len(start)
-        yield at
+        sample = _SAMPLE.match(page, at, at + MAX_LINE_BYTES)  # fails on a longer name
+        if sample and (value := _number(sample[2])) is not None:
+            if not samples and (comment := page.find(b"\n#", at)) >= 0:
+                end = comment
+            samples.append((sample[1] or b"", value))
+    return samples
 
 
-def _labels(text: bytes) -> dict[str, str]:
+@lru_cache(256)
+def _labels(text: bytes) -> Mapping[str, str]:
     return dict(_LABEL.findall(text.decode(errors="replace")))
 
 

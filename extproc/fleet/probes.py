@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,7 +65,7 @@ class _Schedule:
 class LoadListener(Protocol):
     """The router, as the probes see it."""
 
-    def is_busy(self, endpoint: Endpoint) -> bool: ...
+    def busy_among(self, endpoints: Iterable[Endpoint]) -> list[Endpoint]: ...
 
     def observe(self, endpoint: Endpoint) -> None: ...
 
@@ -156,21 +156,29 @@ class Prober:
 
     def _due(self, now: float) -> list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]]:
         # An endpoint that gave no reading is asked at the idle rate, whatever it is doing.
-        busy = {each for each in self._schedules if each.load and self._listener.is_busy(each)}
-        queueing = {endpoint for endpoint in busy if endpoint.load and endpoint.load.waiting}
-        intervals = dict.fromkeys(busy, _interval(len(busy) / BUSY_PROBES_PER_SECOND))
-        intervals |= dict.fromkeys(queueing, _interval(len(queueing) / QUEUEING_PROBES_PER_SECOND))
+        busy = [each for each in self._listener.busy_among(self._schedules) if each.load]
+        queueing = [endpoint for endpoint in busy if endpoint.load and endpoint.load.waiting]
+        cutoffs = dict.fromkeys(busy, now - _interval(len(busy) / BUSY_PROBES_PER_SECOND))
+        cutoffs |= dict.fromkeys(queueing, now - _interval(len(queueing) / QUEUEING_PROBES_PER_SECOND))
+        idle_cutoff = now - IDLE_INTERVAL_SECONDS
+        models_cutoff = now - MODELS_INTERVAL_SECONDS
         due: list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]] = []
         for endpoint, (models, load) in self._schedules.items():
-            retry = min(RETRY_SECONDS * models.failures, MODELS_INTERVAL_SECONDS)
-            if self._is_due(endpoint, models, now - (retry or MODELS_INTERVAL_SECONDS)):
+            cutoff = (
+                max(now - RETRY_SECONDS * models.failures, models_cutoff)
+                if models.failures
+                else models_cutoff
+            )
+            if models.last <= cutoff and self._may_begin(endpoint, models, cutoff):
                 due.append((models, self._probe_models, endpoint))
-            if self._is_due(endpoint, load, now - intervals.get(endpoint, IDLE_INTERVAL_SECONDS)):
+            cutoff = cutoffs.get(endpoint, idle_cutoff)
+            if load.last <= cutoff and self._may_begin(endpoint, load, cutoff):
                 due.append((load, self._probe_load, endpoint))
         return due
 
-    def _is_due(self, endpoint: Endpoint, schedule: _Schedule, cutoff: float) -> bool:
-        if schedule.last > cutoff or (schedule.task and not schedule.task.done()):
+    def _may_begin(self, endpoint: Endpoint, schedule: _Schedule, cutoff: float) -> bool:
+        """For a probe that is due, having last run before `cutoff`."""
+        if schedule.task and not schedule.task.done():
             return False
         return schedule.last < cutoff - STAND_IN_SECONDS or self._sharing.is_ours_to_probe(endpoint)
 

@@ -24,11 +24,15 @@ RETRY_AFTER = {"retry-after": "5"}
 class Admission:
     """Gives each request a ticket, and decides it when there is room or a bound of the queue is passed."""
 
-    def __init__(self, config: LiveConfig, router: Router) -> None:
+    def __init__(
+        self, config: LiveConfig, router: Router, on_queued: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_queued` runs when a ticket has to wait. `tick` is then due until the queue is empty."""
         self.overflows: Counter[tuple[str, str]] = Counter()  # by bound and action
         self._config = config
         self._router = router
         self._cache_room = router.cache_room
+        self._on_queued = on_queued
         self._queue = FairQueue()
         self._refused = RefusedTurns()
         router.on_capacity_freed(self._decide_due)
@@ -37,6 +41,11 @@ class Admission:
     def queued(self) -> int:
         """Live requests that are waiting. Batch lines never count."""
         return len(self._queue.live)
+
+    @property
+    def has_tickets(self) -> bool:
+        """Whether anything waits, batch lines included."""
+        return bool(self._queue)
 
     @property
     def queued_bytes(self) -> int:
@@ -71,6 +80,7 @@ class Admission:
             self._queue.add(
                 ticket, endpoints, since + settings.max_wait_seconds if endpoints else ticket.wake_until
             )
+        self._on_queued()
         self._decide_due()
         if ticket.lane and self._is_protected(ticket):
             self._cache_room.count_shortage(endpoints, "held")

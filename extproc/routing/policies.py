@@ -5,6 +5,7 @@ chosen on the benchmark's tuning seeds.
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from extproc.fleet.endpoint import Endpoint
@@ -23,6 +24,8 @@ WAIT_FOR_ADAPTER_SLOT = 10_000
 
 Terms = tuple[float, ...]
 
+_server_of: Callable[[Endpoint], str] = attrgetter("server")
+
 
 class Choice:
     """One request and the endpoints that it may go to. A candidate is named by its position, `at`."""
@@ -37,7 +40,7 @@ class Choice:
         index: PrefixIndex,
         now: float,
     ) -> None:
-        self._servers = [endpoint.server for endpoint in endpoints]
+        self._servers = list(map(_server_of, endpoints))
         self._matches: list[int] = []
         self.request = request
         self.prefix = request.prefix()
@@ -53,7 +56,7 @@ class Choice:
 
     def matched_tokens(self, at: int) -> int:
         blocks = self._matches[at] if self._matches else self.index.match(self.prefix, self._servers[at])
-        return self.prefix.tokens_in(blocks)
+        return blocks and self.prefix.tokens_in(blocks)
 
 
 class Policy(Protocol):
@@ -94,6 +97,8 @@ class CacheAwarePolicy:
             + state.prefill.streamed_tokens
             + PER_HELD_TOKEN * state.held_tokens
             + PER_REQUEST * state.requests
+            if state.requests
+            else uncached[matched] * (1 + RECOMPUTE)
             for matched, state in zip(self._matches, self._choice.states, strict=True)
         ]
 

@@ -149,7 +149,7 @@ class PrefixIndex:
         prefix = request.prefix()
         cache = self.caches[opened.server]
         scale = usage.input / max(1, request.prompt_tokens)
-        if abs(scale - 1) > SIZE_TOLERANCE:
+        if prefix.blocks and abs(scale - 1) > SIZE_TOLERANCE:
             prefix = Prefix(prefix.blocks, prefix.tokens_per_byte * scale)
             cache.add(prefix)
         cache.add_output(usage.output)

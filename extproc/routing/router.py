@@ -139,12 +139,17 @@ class Router:
         self.load.tick()
         self.outliers.compare_speeds(self.clock())
 
-    def is_busy(self, endpoint: Endpoint) -> bool:
-        """Whether it is worth probing often: it may be queueing, or is failing and may soon restart."""
-        state = self.load.states[endpoint.server]
-        if state.requests + state.foreign_requests > 1 or state.waiting():
-            return True
-        return state.health.streak is not None and state.health.state(self.clock()) == "failing"
+    def busy_among(self, endpoints: Iterable[Endpoint]) -> list[Endpoint]:
+        """Those worth probing often: they may be queueing, or are failing and may soon restart."""
+        busy = []
+        for endpoint in endpoints:
+            state = self.load.states[endpoint.server]
+            may_queue = (
+                state.requests + state.foreign_requests > 1 or state.requests > state.capacity.requests
+            )
+            if may_queue or (state.health.streak and state.health.state(self.clock()) == "failing"):
+                busy.append(endpoint)
+        return busy
 
     def inflight(self) -> dict[Endpoint, int]:
         """This replica's open requests on each endpoint, those that have left the fleet included."""

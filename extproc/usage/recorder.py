@@ -1,6 +1,6 @@
 """Keeps recent exchanges in memory. It only files values; `records.py` does the work when someone reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -78,6 +78,8 @@ class Recorder:
         self._config = config
         self._previous = config.current
         self._entries: dict[str, RecordedExchange] = {}
+        # Open requests with no body to keep. Most settle unseen, so they get an entry only when one looks.
+        self._unfiled: dict[str, Request] = {}
         self._rings: dict[str, dict[str, None]] = {}
         self._failures = Holdings()
         self._bytes = Holdings()
@@ -89,18 +91,15 @@ class Recorder:
         return self._bytes.total
 
     def start(self, request: Request, body: bytes | None) -> None:
-        settings = self._config.current.recorder
-        if settings.per_model or settings.failures:
-            # Open requests get half of the budget, so that a burst cannot push out every finished one.
-            room = max(0, settings.max_bytes // 2 - self._open_size)
-            prompt = self._excerpt(Body(body, len(body)), room) if body else None
-            self._add(RecordedExchange(request, request.served_model, prompt))
-            self._keep_to_budget()
+        if body:
+            self._file_open(request, body)
+        else:
+            self._unfiled[request.id] = request
 
     def settle(self, outcome: Outcome) -> None:
         config = self._config.current
         key = outcome.request.id
-        started = self._remove_entry(key)
+        started = None if self._unfiled.pop(key, None) else self._remove_entry(key)
         entry = RecordedExchange(
             outcome.request, outcome.model, started.prompt if started else None, None, outcome
         )
@@ -119,11 +118,26 @@ class Recorder:
 
     def find(self, query: RecordFilter, limit: int) -> list[RecordedExchange]:
         """The newest entries that match, oldest first."""
-        found = sorted(filter(self._matcher(query), self._entries.values()), key=_arrival)
+        found = sorted(filter(self._matcher(query), self._all_entries()), key=_arrival)
         return found[-limit:] if limit else []
 
     def clear(self, model: str) -> int:
         return self._remove_all(self._matcher(RecordFilter(model=model, state="all")))
+
+    def _file_open(self, request: Request, body: bytes | None) -> None:
+        settings = self._config.current.recorder
+        if settings.per_model or settings.failures:
+            # Open requests get half of the budget, so that a burst cannot push out every finished one.
+            room = max(0, settings.max_bytes // 2 - self._open_size)
+            prompt = self._excerpt(Body(body, len(body)), room) if body else None
+            self._add(RecordedExchange(request, request.served_model, prompt))
+            self._keep_to_budget()
+
+    def _all_entries(self) -> Iterable[RecordedExchange]:
+        for request in self._unfiled.values():
+            self._file_open(request, None)
+        self._unfiled.clear()
+        return self._entries.values()
 
     def _matcher(self, query: RecordFilter) -> Callable[[RecordedExchange], bool]:
         models = [target.full_name for target in self._catalog.expand(query.model)]
@@ -182,7 +196,7 @@ class Recorder:
             self._remove_entry(key)
 
     def _keep_to_budget(self) -> None:
-        while self.size > self._config.current.recorder.max_bytes:
+        while self._bytes.total > self._config.current.recorder.max_bytes:
             self._remove_entry(self._bytes.first_to_go())
 
     def _remove_entry(self, key: str) -> RecordedExchange | None:
@@ -198,7 +212,7 @@ class Recorder:
         return entry
 
     def _remove_all(self, matches: Callable[[RecordedExchange], bool]) -> int:
-        keys = [key for key, entry in self._entries.items() if matches(entry)]
+        keys = [entry.request.id for entry in self._all_entries() if matches(entry)]
         for key in keys:
             self._remove_entry(key)
         return len(keys)

@@ -94,7 +94,7 @@ class Production:
     def tick(self) -> None:
         tick = next(self._ticks)
         for endpoint in self._fleet.endpoints:
-            interval = BUSY_INTERVAL_SECONDS if self._router.is_busy(endpoint) else IDLE_INTERVAL_SECONDS
+            interval = BUSY_INTERVAL_SECONDS if self._router.busy_among([endpoint]) else IDLE_INTERVAL_SECONDS
             if endpoint.load is None or self._clock() - endpoint.load.read_at > interval - TICK_SECONDS / 2:
                 endpoint.set_load(self._read(endpoint.address))
                 self._router.observe(endpoint)
