@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import takewhile
 from typing import NamedTuple
 
 import aiohttp
@@ -35,6 +36,7 @@ class Result(NamedTuple):
     tenant: str
     kind: str  # whole, refused, or what else happened
     seconds_to_headers: float
+    has_larger_chunks: bool = False
 
 
 @contextmanager
@@ -68,7 +70,8 @@ async def ask(http: aiohttp.ClientSession, number: int) -> Result:
     except (aiohttp.ClientError, TimeoutError) as error:
         return Result(name, type(error).__name__, 0)
     if reply.status == 200:
-        return Result(name, "whole" if text.endswith(b"[DONE]\n\n") else "cut", seconds)
+        kind = "whole" if text.endswith(b"[DONE]\n\n") else "cut"
+        return Result(name, kind, seconds, has_larger_chunks=text.count(b"\n\n") < TOKENS)
     is_shaped = "retry-after" in reply.headers and json.loads(text)["error"]["code"] == "gateway_overloaded"
     return Result(name, "refused" if is_shaped else f"status {reply.status}", seconds)
 
@@ -117,4 +120,6 @@ def check(checks: Checks, sidecar: Sidecar, results: list[Result]) -> None:
         sidecar.metric("extproc_shed_requests_total") == kinds["refused"], "the metric has each refusal"
     )
     larger = sidecar.metric("extproc_larger_chunk_streams_total")
-    checks.expect(larger > 0, f"{larger:.0f} streams were asked for in larger chunks")
+    before_refusals = takewhile(lambda result: result.kind != "refused", results)
+    early = sum(result.has_larger_chunks for result in before_refusals)
+    checks.expect(early > 0, f"{larger:.0f} streams came in larger chunks, {early} before the first refusal")

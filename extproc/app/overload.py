@@ -28,9 +28,9 @@ def add_lag_sampling(context: AppContext, guard: OverloadGuard, processor: Proce
             started_at = time.monotonic()
             cpu_at_start = time.process_time()
             await asyncio.sleep(LAG_SAMPLE_SECONDS)
-            await processor.wait_in_line()
+            lag = max(0, time.monotonic() - started_at - LAG_SAMPLE_SECONDS)
+            lag += await processor.measure_wait()
             elapsed = time.monotonic() - started_at
-            lag = max(0, elapsed - LAG_SAMPLE_SECONDS)
             lags.observe(lag)
             guard.note_sample(lag, elapsed, time.process_time() - cpu_at_start)
 

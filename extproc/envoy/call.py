@@ -47,8 +47,8 @@ class Transport(Protocol):
 
     async def set_health(self, service: str, is_serving: bool) -> None: ...
 
-    async def wait_in_line(self) -> None:
-        """Takes as long as a message now waits inside the transport, where no timer of the loop shows it."""
+    async def measure_wait(self) -> float:
+        """The seconds that a message now waits inside the transport, where no timer of the loop shows it."""
 
     def hand_over(self) -> float:
         """Has clients move to new connections, which may lead to another replica.

@@ -1,6 +1,7 @@
 """The default transport: grpcio's server."""
 
 import os
+import time
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -74,9 +75,11 @@ class GrpcioServer:
         status = health_pb2.HealthCheckResponse
         await self._health.set(service, status.SERVING if is_serving else status.NOT_SERVING)
 
-    async def wait_in_line(self) -> None:
+    async def measure_wait(self) -> float:
+        started_at = time.monotonic()
         if self._acceptor:
             await self._acceptor.wait_in_line()
+        return time.monotonic() - started_at
 
     def hand_over(self) -> float:
         """grpcio sends GOAWAY on demand only as it stops taking calls. Connections move on as they age."""

@@ -31,8 +31,8 @@ class ProcessorServer:
         for service in READINESS_SERVICES:
             await self._transport.set_health(service, ready)
 
-    async def wait_in_line(self) -> None:
-        await self._transport.wait_in_line()
+    async def measure_wait(self) -> float:
+        return await self._transport.measure_wait()
 
     async def begin_drain(self) -> float:
         """Gives the seconds that Envoy needs to leave its connections, if it has another replica."""

@@ -49,7 +49,8 @@ class OverloadGuard:
 
     @property
     def is_short_of_cpu(self) -> bool:
-        return self._shortage.is_on
+        """Also in a lull between refusals, so that none is made while chunks are still small."""
+        return self._shortage.is_on or self._overload.is_on
 
     def note_sample(self, lag: float, elapsed: float, cpu_seconds: float) -> None:
         """A timer fired `lag` late, and the process used `cpu_seconds` in the `elapsed` since the last."""

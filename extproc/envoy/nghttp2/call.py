@@ -5,15 +5,19 @@ lies unread, and a call takes no message while too much of its output is unsent.
 """
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from typing import Protocol
 
 import ngh2
 
 from extproc.envoy.call import Answer, Replies
-from extproc.envoy.nghttp2.framing import Deframer, FramingError, Status, prefix_of
+from extproc.envoy.nghttp2.framing import PREFIX_BYTES, Deframer, FramingError, Status, prefix_of
+from extproc.envoy.nghttp2.line import SHARE_MESSAGES, Line, wake
 
 MAX_UNSENT_BYTES = 64 * 1024
+# So little of a stream's window that all streams together cannot use up their connection's.
+_ACKNOWLEDGE_BYTES = 8 * 1024
 
 _RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 
@@ -29,13 +33,16 @@ class Output(Protocol):
 class Nghttp2Call:
     """A `Call` to its task. Its connection calls the methods whose names begin with `on_`."""
 
-    def __init__(self, session: ngh2.Connection, stream_id: int, output: Output) -> None:
+    def __init__(self, session: ngh2.Connection, stream_id: int, output: Output, line: Line) -> None:
         self.is_sending = True
         self._session = session
         self._id = stream_id
         self._output = output
         self._deframer = Deframer()
-        self._unread: list[bytes] = []  # the next is the last
+        self._line = line
+        self._share = SHARE_MESSAGES  # what is left of it
+        self._unread: deque[bytes] = deque()
+        self._unsent_bytes = 0  # at most
         self._unacknowledged_bytes = 0
         self._is_receiving = True
         self._has_sent_headers = False
@@ -44,13 +51,18 @@ class Nghttp2Call:
         self._relayed: asyncio.Future[tuple[Replies, bool]] | None = None
 
     async def read(self) -> bytes | None:
+        if not self._share:
+            await self._line.wait()
+            self._share = SHARE_MESSAGES
         while self._is_receiving and not self._unread:
             self._readable = asyncio.get_running_loop().create_future()
             await self._readable
         if not self._unread:
             return None
-        message = self._unread.pop()
-        if self._unacknowledged_bytes and not self._unread:
+        message = self._unread.popleft()
+        if self._unread or self._line.is_busy:
+            self._share -= 1
+        if self._unacknowledged_bytes >= _ACKNOWLEDGE_BYTES and not self._unread:
             self._acknowledge()
             self._output.flush_soon()
         return message
@@ -59,7 +71,7 @@ class Nghttp2Call:
         if replies:
             self._send(replies)
             self._output.flush_soon()
-        while self._is_backed_up():
+        while self._unsent_bytes > MAX_UNSENT_BYTES and self._is_backed_up():
             await self._output.after_next_flush()
 
     async def write_and_read(self, replies: Replies) -> bytes | None:
@@ -116,24 +128,30 @@ class Nghttp2Call:
         except FramingError as error:
             self.end(error.status, str(error))
             return
-        messages.reverse()
-        while messages and self._answer:
-            self._answer_now(self._answer, messages.pop())
-        if messages:
-            self._unread[:0] = messages
-            wake(self._readable)
-        if not self._unread:
+        for message in messages:
+            if self._answer and self._share:
+                self._share -= self._line.is_busy
+                self._answer_now(self._answer, message)
+            else:
+                self._unread.append(message)
+                self._wake_task()
+        if self._unacknowledged_bytes >= _ACKNOWLEDGE_BYTES and not self._unread:
             self._acknowledge()
-        if end and self._deframer.is_inside_message:
-            self.end(Status.INTERNAL, "The call ended inside a message.")
-        elif end:
-            self._stop_receiving()
+        if end:
+            self._on_end()
 
     def on_closed(self) -> None:
         """The messages that came before a reset can still be read: they may hold a response's usage."""
         self.is_sending = False
         self._acknowledge()  # or the connection's window would shrink for good
-        self._stop_receiving()
+        self._is_receiving = False
+        self._wake_task()
+
+    def _on_end(self) -> None:
+        if self._deframer.is_inside_message:
+            self.end(Status.INTERNAL, "The call ended inside a message.")
+        self._is_receiving = False
+        self._wake_task()
 
     def _answer_now(self, answer: Answer, message: bytes) -> None:
         """Serves a message without waking the call's task, unless the relay ends or has to wait."""
@@ -146,7 +164,7 @@ class Nghttp2Call:
             return
         if goes_on:
             self._send(replies)
-        if not goes_on or self._is_backed_up():
+        if not goes_on or (self._unsent_bytes > MAX_UNSENT_BYTES and self._is_backed_up()):
             self._resume_relay(replies, goes_on)
 
     def _resume_relay(self, replies: Replies, goes_on: bool) -> None:
@@ -154,10 +172,10 @@ class Nghttp2Call:
         if self._relayed and not self._relayed.done():
             self._relayed.set_result((replies, goes_on))
 
-    def _stop_receiving(self) -> None:
-        self._is_receiving = False
+    def _wake_task(self) -> None:
         wake(self._readable)
-        self._resume_relay([], goes_on=True)
+        if self._answer:
+            self._resume_relay([], goes_on=True)
 
     def _send(self, replies: Replies) -> None:
         if self.is_sending and replies:
@@ -167,14 +185,19 @@ class Nghttp2Call:
                     self._has_sent_headers = True
                     session.send_response(self._id, _RESPONSE_HEADERS)
                 for reply in replies:
-                    session.send_data(self._id, prefix_of(reply))
-                    session.send_data(self._id, reply)
+                    self._unsent_bytes += PREFIX_BYTES + len(reply)
+                    if len(reply) <= MAX_UNSENT_BYTES:
+                        session.send_data(self._id, prefix_of(reply) + reply)
+                    else:  # too large to copy
+                        session.send_data(self._id, prefix_of(reply))
+                        session.send_data(self._id, reply)
             except ngh2.NGH2Error:
                 self.is_sending = False
         replies.clear()
 
     def _is_backed_up(self) -> bool:
-        return self.is_sending and self._session.queued_body_size(self._id) > MAX_UNSENT_BYTES
+        self._unsent_bytes = self._session.queued_body_size(self._id) if self.is_sending else 0
+        return self._unsent_bytes > MAX_UNSENT_BYTES
 
     def _acknowledge(self) -> None:
         try:
@@ -182,8 +205,3 @@ class Nghttp2Call:
         except ngh2.ConnectionStateError:
             self.is_sending = False
         self._unacknowledged_bytes = 0
-
-
-def wake(waiter: asyncio.Future[None] | None) -> None:
-    if waiter and not waiter.done():
-        waiter.set_result(None)

@@ -8,13 +8,16 @@ import ngh2
 import structlog
 
 from extproc.config.tuning import MIB
-from extproc.envoy.nghttp2.call import Nghttp2Call, wake
+from extproc.envoy.nghttp2.call import Nghttp2Call
+from extproc.envoy.nghttp2.line import Line, wake
 
 # A client that has been silent this long gets a ping, and as long again to answer.
 KEEP_ALIVE_SECONDS = 30
 STREAM_WINDOW_BYTES = 1 * MIB
 MAX_STREAMS = 65536
 WRITE_BYTES = 256 * 1024
+# A read of this size has a hundred tokens, and more may lie behind it.
+BACKLOG_BYTES = 32 * 1024
 
 _MAX_WINDOW_BYTES = 2**31 - 1
 _SETTINGS = {
@@ -34,9 +37,12 @@ log = structlog.get_logger()
 class Connection(asyncio.Protocol):
     """Gives each new call, with its path, to `on_call`. It is in `connections` for as long as it is open."""
 
-    def __init__(self, on_call: Callable[[bytes, Nghttp2Call], None], connections: set["Connection"]) -> None:
+    def __init__(
+        self, on_call: Callable[[bytes, Nghttp2Call], None], connections: set["Connection"], line: Line
+    ) -> None:
         self._on_call = on_call
         self._connections = connections
+        self._line = line
         self._loop = asyncio.get_running_loop()
         self._session = ngh2.Connection(ngh2.Role.SERVER, _OPTIONS)
         self._calls: dict[int, Nghttp2Call] = {}
@@ -59,6 +65,8 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         """All the replies to one read go out in one write."""
         self._silent_checks = 0
+        if len(data) >= BACKLOG_BYTES:
+            self._line.note_backlog()
         try:
             self._session.receive_data(data)
         except ngh2.NGH2Error as error:
@@ -126,7 +134,9 @@ class Connection(asyncio.Protocol):
                 self._transport.close()
 
     def _begin_call(self, request: ngh2.RequestReceived) -> None:
-        call = self._calls[request.stream_id] = Nghttp2Call(self._session, request.stream_id, self)
+        call = self._calls[request.stream_id] = Nghttp2Call(
+            self._session, request.stream_id, self, self._line
+        )
         headers = dict(request.headers)
         if headers.get(b":method") == b"POST" and headers.get(b"content-type", b"").startswith(
             b"application/grpc"

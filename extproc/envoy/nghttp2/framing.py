@@ -46,6 +46,12 @@ class Deframer:
 
     def feed(self, data: bytes) -> list[bytes]:
         """Gives the messages that this completes. Raises FramingError."""
+        size = len(data) - PREFIX_BYTES
+        if size >= 0 and not (self._missing or self._prefix) and _PREFIX.unpack_from(data) == (0, size):
+            return [data[PREFIX_BYTES:]]  # as nearly every token comes
+        return self._feed_any(data)
+
+    def _feed_any(self, data: bytes) -> list[bytes]:
         messages = []
         at = 0
         if self._missing:

@@ -13,6 +13,7 @@ from extproc.envoy.nghttp2.call import Nghttp2Call
 from extproc.envoy.nghttp2.connection import Connection
 from extproc.envoy.nghttp2.framing import Status
 from extproc.envoy.nghttp2.health import HealthService
+from extproc.envoy.nghttp2.line import Line
 
 if TYPE_CHECKING:
     from extproc.envoy.tls import KeyAndChain
@@ -28,6 +29,7 @@ class Nghttp2Server:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._health = HealthService()
+        self._line = Line()
         self._methods: dict[bytes, Method] = {
             f"/{SERVICE}/Process".encode(): serve,
             b"/grpc.health.v1.Health/Check": self._health.check,
@@ -49,13 +51,13 @@ class Nghttp2Server:
         return int(self._listener.sockets[0].getsockname()[1])
 
     def connect(self) -> Connection:
-        return Connection(self._begin_call, self._connections)
+        return Connection(self._begin_call, self._connections, self._line)
 
     async def set_health(self, service: str, is_serving: bool) -> None:
         self._health.set(service, is_serving)
 
-    async def wait_in_line(self) -> None:
-        """There is no line: a turn of the loop reads all that has come."""
+    async def measure_wait(self) -> float:
+        return self._line.longest_wait()
 
     def hand_over(self) -> float:
         for connection in list(self._connections):

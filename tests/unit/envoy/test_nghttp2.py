@@ -260,3 +260,46 @@ def test_a_missing_extra_is_named():
         pytest.raises(OSError, match=r"\[nghttp2\]"),
     ):
         require_transport(parse_config(b"grpc: {transport: nghttp2}"))
+
+
+async def backlogged(serve=None):
+    """A client whose 40 calls have sent 200 messages each, which lie in the socket ahead of a new call."""
+    client = Client(serve)
+    streams = [client.call() for _ in range(40)]
+    await client.exchange()
+    backlog = b""
+    for number in range(200):
+        for stream in streams:
+            client.session.send_data(stream, framed(b"%100d" % number))
+        backlog += client.session.data_to_send()
+    client.call(framed(b"new"))
+    client.connection.data_received(backlog + client.session.data_to_send())
+    return client, streams
+
+
+@pytest.mark.parametrize("way", ["relay", "read"])
+async def test_a_new_call_is_served_ahead_of_a_backlog(way):
+    async def read_each(call):
+        while data := await call.read():
+            client.answered.append((data, None))
+            await call.write([data])
+
+    client, streams = await backlogged(read_each if way == "read" else None)
+    await until_idle()
+    await client.exchange()
+    assert [data for data, _ in client.answered].index(b"new") < 1000
+    in_order = framed(*(b"%100d" % number for number in range(200)))
+    assert all(client.bodies[stream] == in_order for stream in streams)
+
+
+async def test_a_backlog_shows_as_the_time_of_a_round_until_it_is_gone():
+    clock = Clock()
+    with patch("time.monotonic", clock):
+        client, _ = await backlogged()
+        assert await client.server.measure_wait() == 0
+        await asyncio.sleep(0)
+        with patch("time.monotonic", lambda: clock() + 3):
+            assert await client.server.measure_wait() == 3
+        await client.exchange()
+        await until_idle()
+        assert (len(client.answered), await client.server.measure_wait()) == (8001, 0)

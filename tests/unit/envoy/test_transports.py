@@ -93,7 +93,7 @@ async def test_a_burst_of_calls_is_taken_many_at_a_time(serving):
             time.sleep(0.001)  # a busy turn of the loop
             await asyncio.sleep(0)
         assert len(counts) < len(calls) / 2
-        await server.wait_in_line()
+        assert await server.measure_wait() >= 0
 
 
 async def test_another_method_is_unimplemented(serving):

@@ -117,6 +117,13 @@ async def test_larger_chunks_come_before_any_refusal():
         assert await interval_sent(rig) == 8
 
 
+async def test_larger_chunks_outlast_a_lull_after_which_refusals_would_begin_at_once():
+    async with running(ENFORCING) as rig:
+        rig.run_late(10, lag=0.5)
+        rig.run_late(4, lag=0.001)
+        assert await interval_sent(rig) == 8
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
