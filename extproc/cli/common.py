@@ -15,6 +15,10 @@ def option(name: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, metavar=metavar)
 
 
+def repeatable(flag: str, help: str, metavar: str = "NAME") -> Any:
+    return typer.Option(flag, help=f"{help} Repeatable.", metavar=metavar)
+
+
 AdminToken = Annotated[str | None, option("admin-token", "Opens the admin routes.", "TOKEN")]
 AdminUrl = Annotated[str, option("admin-url", "A running sidecar's admin listener.", "URL")]
 DEFAULT_ADMIN_URL = "http://127.0.0.1:9090"

@@ -50,13 +50,18 @@ def print_use_of_limits(statuses: list[Json]) -> None:
             status["per"],
             status["model"],
             status["key"],
-            status["used"],
-            status["size"],
+            _amount(status["used"]),
+            _amount(status["size"]),
             iso_time(status["resets_at"]),
         )
         for status in statuses
     )
     print_table(("limit", "per", "model", "key", "used", "size", "resets"), rows, if_empty="No limits.")
+
+
+def _amount(value: float) -> str:
+    """To the millionth, as costs are shown, and never with an exponent."""
+    return f"{value:,.6f}".rstrip("0").removesuffix(".")
 
 
 def _spell(limit: Json) -> str:

@@ -16,7 +16,7 @@ _LINE = "{:<8}  {:<28}  {:<6}  {:<12}  {:<24}  {:>7}  {:>7}  {:>7}  {}"
 
 def requests(
     model: Annotated[str, typer.Option(help="An alias or a served name.")] = "",
-    tenant: Annotated[str, typer.Option(help="Only this tenant's.")] = "",
+    tenant: Annotated[str, typer.Option(help="Only this tenant's, by name or id.")] = "",
     request_id: Annotated[str, typer.Option("--id", help="The reply's x-request-id, or the client's.")] = "",
     failed: Annotated[bool, typer.Option("--failed", help="Only failures.")] = False,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Print each request as it ends.")] = False,
@@ -68,7 +68,7 @@ def _line(record: dict[str, Any]) -> str:
         time.strftime("%H:%M:%S", time.localtime(record["timestamp"])),
         record["id"],
         record["status_code"] or "open",
-        record["tenant"],
+        record.get("tenant_name", record["tenant"]),  # release 1 gives only the id
         record["model"] or "-",
         usage.get("input", "-"),
         usage.get("output", "-"),

@@ -3,12 +3,12 @@
 import json
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from extproc.cli.admin_client import AdminClient, Json
-from extproc.cli.common import DEFAULT_ADMIN_URL, AdminToken, AdminUrl, fail
+from extproc.cli.common import DEFAULT_ADMIN_URL, AdminToken, AdminUrl, fail, repeatable
 from extproc.cli.limit_text import Limits, parse_limit, print_use_of_limits, spell_limits
 from extproc.cli.tables import Format, iso_time, print_json, print_table
 
@@ -23,15 +23,11 @@ class Setting(StrEnum):
     LABELS = "labels"
 
 
-def _repeatable(flag: str, help: str, metavar: str) -> Any:
-    return typer.Option(flag, help=f"{help} Repeatable.", metavar=metavar)
-
-
 Tenant = Annotated[str, typer.Argument(help="The tenant's name or id.")]
-Models = Annotated[list[str] | None, _repeatable("--model", "The only models that it may use.", "NAME")]
-Denied = Annotated[list[str] | None, _repeatable("--deny-model", "Models that it may not use.", "NAME")]
-Providers = Annotated[list[str] | None, _repeatable("--provider", "Providers that it may reach.", "NAME")]
-Labels = Annotated[list[str] | None, _repeatable("--label", "Its labels, for invoices.", "NAME=VALUE")]
+Models = Annotated[list[str] | None, repeatable("--model", "The only models that it may use.")]
+Denied = Annotated[list[str] | None, repeatable("--deny-model", "Models that it may not use.")]
+Providers = Annotated[list[str] | None, repeatable("--provider", "Providers that it may reach.")]
+Labels = Annotated[list[str] | None, repeatable("--label", "Its labels, for invoices.", "NAME=VALUE")]
 Priority = Annotated[int | None, typer.Option(help="Higher leaves the queue first.")]
 
 
@@ -48,12 +44,8 @@ def create(
     admin_token: AdminToken = None,
 ) -> None:
     """Make a tenant, and print its id."""
-    members = _members(
-        limits, labels, models=models, deniedModels=denied, providers=providers, priority=priority
-    )
-    typer.echo(
-        AdminClient(admin_url, admin_token).call("POST", "projects", json=members | {"name": name})["id"]
-    )
+    members = _settings(limits, models, denied, providers, labels, priority) | {"name": name}
+    typer.echo(AdminClient(admin_url, admin_token).call("POST", "projects", json=members)["id"])
 
 
 @app.command()
@@ -73,8 +65,8 @@ def update(
 ) -> None:
     """Change a tenant. Each option that is given replaces that whole setting."""
     members: Json = {setting.value: None for setting in clear or ()}
-    members |= _members(limits, labels, models=models, deniedModels=denied, providers=providers)
-    members |= _members(None, None, name=name, priority=priority, suspended=suspended)
+    members |= _settings(limits, models, denied, providers, labels, priority)
+    members |= _given(name=name, suspended=suspended)
     if not members:
         fail("give something to change; see --help")
     client = AdminClient(admin_url, admin_token)
@@ -146,16 +138,24 @@ def audit(
         print_table(("time", "event", "tenant", "id", "change"), map(_event_row, events), "No changes.")
 
 
-def _members(limits: list[str] | None, labels: list[str] | None, **others: object) -> Json:
-    """The members of a project that were given."""
-    members: Json = {key: value for key, value in others.items() if value not in (None, [])}
-    if limits:
-        members["limits"] = [parse_limit(text) for text in limits]
-    if labels:
-        if not all("=" in label for label in labels):
-            fail("--label takes NAME=VALUE")
-        members["labels"] = dict(label.split("=", 1) for label in labels)
-    return members
+def _settings(
+    limits: Limits, models: Models, denied: Denied, providers: Providers, labels: Labels, priority: Priority
+) -> Json:
+    """The members of a project for the options that `create` and `update` share."""
+    if not all("=" in label for label in labels or ()):
+        fail("--label takes NAME=VALUE")
+    return _given(
+        limits=limits and [parse_limit(text) for text in limits],
+        labels=labels and dict(label.split("=", 1) for label in labels),
+        models=models,
+        deniedModels=denied,
+        providers=providers,
+        priority=priority,
+    )
+
+
+def _given(**members: object) -> Json:
+    return {name: value for name, value in members.items() if value not in (None, [])}
 
 
 def _print_tenants(projects: list[Json]) -> None:

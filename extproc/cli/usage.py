@@ -18,10 +18,11 @@ from extproc.cli.common import (
     fail,
     option,
     plain_errors,
+    repeatable,
 )
 from extproc.cli.limit_text import print_use_of_limits
 from extproc.cli.tables import printable
-from extproc.cli.usage_formats import Report, print_csv, print_json, print_table
+from extproc.cli.usage_formats import Report, print_csv, print_json, print_table, scope_of
 from extproc.config import LiveConfig, parse_config
 from extproc.config.loading import read_file
 from extproc.domain.ledger import MINUTE, Period, UsageQuery
@@ -42,8 +43,8 @@ def usage(
     until: Annotated[str | None, typer.Option(help="The end, itself left out.", metavar="TIME")] = None,
     by: Annotated[str, typer.Option(help=f"Group by any of: {GROUPS_HELP}.")] = "tenant,model",
     bucket: Annotated[Period | None, typer.Option(help="Split by time.")] = None,
-    tenant: Annotated[list[str] | None, typer.Option(help="Only this tenant, by id. Repeatable.")] = None,
-    model: Annotated[list[str] | None, typer.Option(help="Only this served model. Repeatable.")] = None,
+    tenant: Annotated[list[str] | None, repeatable("--tenant", "Only this tenant, by name or id.")] = None,
+    model: Annotated[list[str] | None, repeatable("--model", "Only this served model.")] = None,
     format: Annotated[Literal["table", "json", "csv"], typer.Option(help="How to print it.")] = "table",
     url: GatewayUrl = DEFAULT_GATEWAY_URL,
     api_key: ApiKey = None,
@@ -76,7 +77,14 @@ def usage(
             report = asyncio.run(_from_store(query, database, data_dir, config))
         else:
             report = asyncio.run(_from_sidecar(query, f"{admin_url.rstrip('/')}/usage", admin_token))
+    _print(report, format)
+
+
+def _print(report: Report, format: str) -> None:
+    """An export of nothing must not pass for an invoice, so it says so as the table does."""
     _PRINTERS[format](report)
+    if not report.rows:
+        typer.echo(f"No usage {scope_of(report.query)}.", err=format != "table")
 
 
 def _source_of(context: typer.Context, parameter: str) -> str:
@@ -90,7 +98,7 @@ def _show_own_usage(query: UsageQuery, format: str, gateway_url: str, key: str) 
     me_url = gateway_url.rstrip("/").removesuffix("/v1") + "/v1/me"
     me = asyncio.run(call_for_json("GET", me_url, key))
     typer.echo(f"Only the tenant {printable(me['tenant_name'])}, whose key this is.", err=True)
-    _PRINTERS[format](asyncio.run(_from_sidecar(query, f"{me_url}/usage", key)))
+    _print(asyncio.run(_from_sidecar(query, f"{me_url}/usage", key)), format)
     if format == "table":
         print_use_of_limits(me["limits"])
 
@@ -111,8 +119,7 @@ async def _from_store(
         await stored.refresh()
         reports = Reports(SqlLedger(store), TenantDirectory(LiveConfig(config), stored))
         try:
-            reports.check_labels(query.group_by)
-            rows = list(await reports.rows(query))
+            rows = list(await reports.rows(reports.resolved(query)))
         except Refusal as refusal:
             raise OSError(refusal.message) from None
     return Report(query, config.currency if config_file else None, rows)

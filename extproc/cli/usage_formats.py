@@ -28,6 +28,12 @@ class Report(NamedTuple):
     rows: list[Row]
 
 
+def scope_of(query: UsageQuery) -> str:
+    """Such as `since 2026-03-01T00:00Z until 2026-04-01T00:00Z, of the tenant search`."""
+    filters = (f", of the {name} {' or '.join(map(str, values))}" for name, values in query.only.items())
+    return printable(f"since {iso_time(query.start)} until {iso_time(query.end)}{''.join(filters)}")
+
+
 def print_json(report: Report) -> None:
     typer.echo(json.dumps([row | {"currency": report.currency} for row in report.rows], indent=2))
 
@@ -46,16 +52,14 @@ def print_table(report: Report) -> None:
     from rich import box
     from rich.table import Table
 
-    period = f"since {iso_time(report.query.start)} until {iso_time(report.query.end)}"
     rows = _flattened(report)
     if not rows:
-        typer.echo(f"No usage {period}.")
         return
     groups = _group_columns(report.query)
     added = _tenant_columns(report.query, rows)
     if "tenant_name" in added and all(row.get("tenant_name") in (None, row["tenant"]) for row in rows):
         added.remove("tenant_name")
-    title = f"Usage {period}, in {report.currency.upper()}" if report.currency else f"Usage {period}"
+    title = f"Usage {scope_of(report.query)}" + (f", in {report.currency.upper()}" if report.currency else "")
     table = Table(*groups, title=title, min_width=len(title), box=box.SIMPLE, show_footer=len(rows) > 1)
     has_audio = any(row["audio_seconds"] for row in rows)
     headings = _TABLE_HEADINGS | ({"audio_seconds": "audio s"} if has_audio else {})

@@ -73,6 +73,11 @@ class TenantDirectory:
         tenant = self.tenant(tenant_id)
         return tenant.name if tenant else tenant_id
 
+    def id_of(self, name_or_id: str) -> str:
+        """The tenant that an operator means. What names no declared tenant is taken for an id."""
+        tenant = self._by_id_or_name(name_or_id)
+        return tenant.id if tenant else name_or_id
+
     def tenants(self, include_archived: bool = False) -> list[TenantRecord]:
         stored = (each for each in self._from_store.tenants.values() if not self.is_in_config(each.id))
         everyone = chain(self._from_config.tenants.values(), stored)
@@ -128,8 +133,11 @@ class TenantDirectory:
         tenant = self._from_store.tenants.get(key.tenant)
         return (tenant, key) if tenant and tenant.archived_at is None else None
 
+    def _by_id_or_name(self, text: str) -> TenantRecord | None:
+        return self.tenant(text) or self._from_store.named(text)
+
     def _identify_by_name(self, name: str) -> Principal:
-        tenant = self.tenant(name) or self._from_store.named(name)
+        tenant = self._by_id_or_name(name)
         if tenant is None:
             self._check_store_was_read()
             return self._undeclared(name)

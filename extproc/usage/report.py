@@ -37,14 +37,16 @@ class Reports:
         self._ledger = ledger
         self._tenants = tenants
 
-    def check_labels(self, groups: Iterable[str]) -> None:
-        """Raises Refusal for a label that no tenant has, which would put everyone in one group."""
-        for group in groups:
-            label = group.removeprefix(LABEL_PREFIX)
-            if label == group:
-                continue
-            if not any(label in tenant.labels for tenant in self._tenants.tenants(include_archived=True)):
-                raise Refusal(400, "invalid_parameter", f"No tenant has the label `{label}` to group by.")
+    def resolved(self, query: UsageQuery) -> UsageQuery:
+        """An operator's query, with the id of each tenant that it asks for by name. Raises Refusal.
+
+        The name stays in the filter, since it was the id of a team that has moved out of the config file.
+        """
+        self._check_labels(query.group_by)
+        if not (given := query.only.get("tenant")):
+            return query
+        ids = [self._tenants.id_of(str(each)) for each in given]
+        return replace(query, only={**query.only, "tenant": [*given, *ids]})
 
     async def rows(self, query: UsageQuery) -> Iterator[Row]:
         """`query` may group by `tenant_name` and labels too. The rows are made as they are read."""
@@ -53,6 +55,15 @@ class Reports:
         if any(map(_is_of_tenant, query.group_by)):
             found = await asyncio.to_thread(self._regrouped, found, query.group_by)
         return (self._described(row, query) for row in found)
+
+    def _check_labels(self, groups: Iterable[str]) -> None:
+        """Raises Refusal for a label that no tenant has, which would put everyone in one group."""
+        for group in groups:
+            label = group.removeprefix(LABEL_PREFIX)
+            if label == group:
+                continue
+            if not any(label in tenant.labels for tenant in self._tenants.tenants(include_archived=True)):
+                raise Refusal(400, "invalid_parameter", f"No tenant has the label `{label}` to group by.")
 
     def _regrouped(self, rows: Iterable[UsageRow], groups: Sequence[str]) -> list[UsageRow]:
         sums: dict[tuple[int, tuple[str | bool, ...]], Counts] = {}

@@ -111,7 +111,8 @@ class BatchesApi:
 
         state = query.choice(request, "state", ("unfinished", "ended"))
         has_ended = state == "ended" if state else None
-        return await self._list(request, request.query.get("tenant"), describe, has_ended)
+        tenant = request.query.get("tenant")
+        return await self._list(request, tenant and self._directory.id_of(tenant), describe, has_ended)
 
     async def get(self, request: web.Request) -> web.Response:
         return web.json_response(_described(await self._named_in(request)))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from extproc.config import LiveConfig
 from extproc.domain.broadcast import AskOthers
@@ -85,6 +86,7 @@ class RecorderApi:
             raise Refusal(
                 400, "model_required", "Name a `model`, or search by `tenant`, `id`, `text` or `state`."
             )
+        search = replace(search, tenant=self._tenants.id_of(search.tenant))
         answers, unreachable = await self._ask_all(Question(search))
         records = [record for answer in answers for record in answer.records]
         records = sorted(records, key=lambda record: record["timings"]["received_at"])[-self._limit(search) :]

@@ -51,6 +51,7 @@ class UsageApi:
     def __init__(self, config: LiveConfig, ledger: Ledger, tenants: TenantDirectory) -> None:
         self._config = config
         self._ledger = ledger
+        self._tenants = tenants
         self._reports = Reports(ledger, tenants)
         self._tenants_turn = asyncio.Lock()  # leaves the store's other report thread to the operator
 
@@ -64,14 +65,14 @@ class UsageApi:
         ]
 
     async def report(self, request: web.Request) -> web.Response:
-        asked = _usage_query(request)
-        self._reports.check_labels(asked.group_by)
+        asked = self._reports.resolved(_usage_query(request))
         return await while_caller_waits(request, self._report_reply(asked))
 
     async def report_of(self, request: web.Request, tenant_id: str) -> web.Response:
         """The same report for a tenant's own key. No filter reaches another tenant's usage."""
         asked = _usage_query(request)
-        own = [tenant_id] if tenant_id in asked.only.get("tenant", [tenant_id]) else []
+        wanted = asked.only.get("tenant", [tenant_id])
+        own = [tenant_id] if tenant_id in wanted or self._tenants.name_of(tenant_id) in wanted else []
 
         async def in_turn() -> web.Response:
             async with self._tenants_turn:

@@ -315,9 +315,10 @@ def test_failures_give_their_type_and_code_and_outlast_another_tenants_flood(con
     for _ in range(110):
         assert gateway.http.post(CHAT, json=chat(), headers=signed("noisy")).status_code == 429
     console.get_by_label("By tenant").check()
-    expect(console.locator("#usage tbody tr", has_text="noisy").locator("[data-title=Refused]")).to_have_text(
-        "110"
-    )
+    noisy = console.locator("#usage tbody tr", has_text="noisy")
+    expect(noisy.locator("[data-title^=Refused]")).to_have_text("110")
+    console.get_by_label("30 days").check()  # which is longer than the sidecar has been counting
+    expect(noisy.locator("[data-title^='Refused since']")).to_have_text("110")
     console.locator("#usage").get_by_role("link", name="acme").click()
     expect(console.locator("#requests")).to_contain_text("400BadRequestError")
     expect(console.locator("#requests")).to_contain_text("200, then failedEngineDeadError: 500")

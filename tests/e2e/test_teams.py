@@ -68,10 +68,11 @@ def test_a_team_is_onboarded_sees_its_budget_and_is_ended_from_a_shell(gateway, 
     assert {each["kind"]: each["used"] for each in me["limits"]} == {"spend": spent, "requests": 1} and spent
     assert gateway.metric("extproc_requests_total", tenant=team) == 2
 
-    own = command(
-        "usage", "--url", gateway.url, "--by", "key_name", env=os.environ | {"EXTPROC_API_KEY": secret}
-    )
-    assert me["key"] in own.stdout and "500.0" in own.stdout and "search" in own.stderr
+    flags = ("--url", gateway.url, "--by", "key_name", "--tenant", "search")
+    own = command("usage", *flags, env=os.environ | {"EXTPROC_API_KEY": secret})
+    assert own.stdout.count(me["key"]) == 2 and " 500 " in own.stdout and "search" in own.stderr
+
+    assert "429     search" in extproc("requests", "--tenant", "search")
 
     assert "spend=500/month" in extproc("tenant", "update", "search", "--name", "find", "--clear", "models")
     [use] = json.loads(extproc("tenant", "show", "find", "--format", "json"))["use"]

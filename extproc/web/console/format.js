@@ -22,6 +22,7 @@ const dateOf = (time) => new Date(time * 1000);
 export const clock = (time) => dateOf(time).toLocaleTimeString("en", { hourCycle: "h23" });
 export const day = (time) => dateOf(time).toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });
 export const moment = (time) => dateOf(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+export const recentMoment = (time) => (dateOf(time).toDateString() === new Date().toDateString() ? clock(time) : moment(time));
 export const isoMinute = (time) => dateOf(time).toISOString().slice(0, 16);
 export const words = (code) => code.replaceAll("_", " ");
 export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;

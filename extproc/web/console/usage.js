@@ -2,7 +2,7 @@
 
 import { chart, sum } from "./chart.js";
 import { card, h, link, note, notice, numberColumn } from "./dom.js";
-import { clock, compact, compactMoney, count, day, isoMinute, moment, money, percent, seconds } from "./format.js";
+import { clock, compact, compactMoney, count, day, isoMinute, money, percent, recentMoment, seconds } from "./format.js";
 import { listing } from "./listing.js";
 import { linkTo } from "./view.js";
 
@@ -69,7 +69,7 @@ function totalsTable(usage, by, view) {
       { title: by === "model" ? "Model" : "Tenant", cell: name, sortBy: titleOf, kind: "name" },
       figure("Requests", total("requests"), count),
       figure("Errors", total("errors"), count),
-      figure("Refused", total("refusals"), count),
+      figure(refusedTitle(usage, view), total("refusals"), count),
       figure("Input tokens", input, count),
       figure("Output tokens", total("output_tokens"), count),
       figure("First token", firstToken, seconds),
@@ -79,6 +79,9 @@ function totalsTable(usage, by, view) {
   });
 }
 
+// Refusals are counted in memory, so they may cover less than the ledger's figures beside them.
+const refusedTitle = ({ start, counting_since: since }, { span = "live" }) =>
+  (span !== "live" && since > start ? `Refused since ${recentMoment(since)}` : "Refused");
 const titleOf = (row) => row.title || "(none)";
 const spendFormat = ({ priced, currency }) => (nanos) => (priced || nanos ? money(nanos, currency) : "–");
 
@@ -94,15 +97,13 @@ function gaps({ start, end, retention_days: kept, replicas_without_usage: noUsag
 }
 
 function scope({ start, counting_since: since }, by, span) {
-  const isShort = since > start;
   if (span === "live") {
-    const restart = isShort ? ` A replica has been counting only since ${clock(since)}.` : "";
+    const restart = since > start ? ` A replica has been counting only since ${clock(since)}.` : "";
     return `Requests that ended in the last three minutes, from the memory of the replicas that are running.${restart}`;
   }
   return [
     `Requests that arrived from ${isoMinute(start).replace("T", " ")} UTC until now, as in `,
     h("code", {}, `extproc usage --since ${isoMinute(start)} --by ${by}`),
-    ". The ledger has no refusals: the running replicas count them",
-    isShort ? `, and all have done so only since ${moment(since)}.` : ".",
+    ". The ledger has no refusals: those are only what the replicas that are running have counted.",
   ];
 }

@@ -116,6 +116,20 @@ async def test_each_tenant_comes_with_its_name_and_labels_even_if_archived_or_go
     }
 
 
+async def test_an_invoice_is_asked_for_by_the_name_that_the_team_was_given(api, tmp_path):
+    for source in (("--admin-url", api.make_url("")), ("--data-dir", tmp_path)):
+        rows = json.loads(
+            await command(*source, "--tenant", "Search", "--tenant", "gone", "--format", "json")
+        )
+        assert [(row["tenant"], row["cost"]) for row in rows] == [("gone", "32"), ("proj_1", "16")]
+
+
+@pytest.mark.parametrize("format", ["table", "csv", "json"])
+async def test_a_report_of_nothing_says_so_and_names_its_filter(api, format):
+    text = await command("--admin-url", api.make_url(""), "--tenant", "serch", "--format", format)
+    assert "No usage since 2024-02-01T00:00Z until 2024-03-01T00:00Z, of the tenant serch." in text
+
+
 async def test_groups_by_a_label_add_up_to_the_whole(api):
     rows = await rows_of(api, "/usage?group_by=labels.costCentre&group_by=model")
     assert [(row["labels.costCentre"], row["model"], row["cost"]) for row in rows] == [
@@ -143,7 +157,13 @@ async def test_bad_group_or_bucket_is_refused_with_the_cause(api, query, cause):
 
 @pytest.mark.parametrize(
     "query, cost",
-    [("", 7), ("tenant=maps", 0), ("tenant=ads&tenant[]=maps", 7), ("group_by=labels.costCentre", 7)],
+    [
+        ("", 7),
+        ("tenant=maps", 0),
+        ("tenant=Search", 0),
+        ("tenant=ads&tenant[]=maps", 7),
+        ("group_by=labels.costCentre", 7),
+    ],
 )
 async def test_tenant_reads_only_its_own_usage(api, query, cost):
     assert sum(Decimal(row["cost"]) for row in await rows_of(api, f"/own?{query}")) == cost
