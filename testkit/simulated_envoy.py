@@ -263,6 +263,7 @@ class _Context:
         self.outbox = deque()
         self.code = grpc.StatusCode.OK
         self.is_reset = False
+        self._is_aborted = False
 
     async def read(self):
         await asyncio.sleep(0)
@@ -277,8 +278,15 @@ class _Context:
             raise grpc.aio.InternalError("the stream has been reset")
         self.outbox.append(reply)
 
-    def set_code(self, code):
+    async def abort(self, code):
         self.code = code
+        self.is_reset = self._is_aborted = True
+        self.inbox.put_nowait(grpc.aio.EOF)
+        raise grpc.aio.AbortError
+
+    def set_code(self, code):
+        if not self._is_aborted:
+            self.code = code
 
 
 def _struct(key, value):

@@ -28,6 +28,7 @@ from extproc.envoy.stream import serve_stream
 from extproc.exchange.billing import Billing
 from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.forwarding import Forwarder
+from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
@@ -92,6 +93,7 @@ async def running(config=None, pods=None, *, shared_limits=False, engine="vllm")
     async with AsyncExitStack() as stack:
         stack.enter_context(patch("time.monotonic", clock))
         stack.enter_context(patch("time.time", lambda: _UNIX_TIME + clock() - started))
+        stack.enter_context(patch("extproc.formats.text_features.urandom", random.Random(0).randbytes))
         stack.enter_context(capture_logs())  # rendering a traceback takes most of a second
         stack.callback(random.setstate, random.getstate())
         random.seed(0)
@@ -120,6 +122,7 @@ class Rig:
         self._streams = []
         self._tasks = []
         self.is_batch_cancelled = False  # by its tenant, as a line's task will find when it is cancelled
+        self.tokenizer = lambda text: 0  # the pods' /tokenize. This one bears out every estimate
         self._steps = Counter()
         self._has_injected_fault = False
 
@@ -143,14 +146,15 @@ class Rig:
             providers=ProviderHealth(clock),
         )
         overload = OverloadGuard(self._config, clock)
+        billing = Billing(self._config, catalog, self._count_tokens)
         self._pipeline = RequestPipeline(
             config=self._config,
             clock=clock,
             tenants=tenants,
             catalog=catalog,
             overload=overload,
-            billing=Billing(self._config, catalog),
-            limiter=limiter,
+            billing=billing,
+            limits=LimitGuard(limiter, billing, clock, faults),
             dispatcher=dispatcher,
             forwarder=Forwarder(catalog, overload),
             splitter=Splitter(SplitPlanner(self._config, self._fleet, router), http),
@@ -311,6 +315,8 @@ class Rig:
             "queued": pipeline.dispatcher.admission.queued,
             "queued_bytes": pipeline.dispatcher.admission.queued_bytes,
             "reserved": sum(abs(counter.held) for counter in self._counters),
+            "running": sum(abs(counter.running) for counter in self._counters if not counter.held),
+            "doubted": sum(abs(counter.doubted) for counter in self._counters if not counter.held),
             "buffered_bytes": self._budget.reserved_bytes,
             "lines": self._throttle.lines,
         }
@@ -333,6 +339,9 @@ class Rig:
 
     async def _serve(self, context):
         await serve_stream(PublicCall(context), self._pipeline, self._budget)
+
+    async def _count_tokens(self, endpoint, model, text):
+        return self.tokenizer(text)
 
     def _parse(self, config):
         return parse_config(json.dumps({"pools": [self._pool], **config}).encode())

@@ -12,7 +12,7 @@ from extproc.fleet.catalog import Catalog
 from extproc.fleet.registry import Fleet
 
 _CONFIG = LiveConfig(parse_config(b"{}"))
-_BILLING = Billing(_CONFIG, Catalog(_CONFIG, Fleet()))
+_BILLING = Billing(_CONFIG, Catalog(_CONFIG, Fleet()), count_tokens=None)
 _REQUEST = Request(id="", received_at=0, method="POST", path="", operation="", dialect="", tenant="")
 
 

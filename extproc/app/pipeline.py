@@ -1,5 +1,7 @@
 """Wires the request path."""
 
+from functools import partial
+
 from prometheus_client import Counter
 
 from extproc.app.context import AppContext
@@ -8,9 +10,12 @@ from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.forwarding import Forwarder
+from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
+from extproc.exchange.recount import Recounter
 from extproc.exchange.resolver import Resolver
+from extproc.fleet.tokenizer import count_tokens
 from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
 from extproc.routing.provider_health import ProviderHealth
@@ -38,20 +43,31 @@ def build_pipeline(
         providers=providers,
     )
     overload = OverloadGuard(context.config, router.clock)
+    billing = Billing(context.config, context.catalog, partial(count_tokens, context.config, context.http))
+    context.lifecycle.at_stop(billing.recounter.finish)
+    _add_recount_metrics(context, billing.recounter)
     return RequestPipeline(
         config=context.config,
         clock=router.clock,
         tenants=context.tenants,
         catalog=context.catalog,
         overload=overload,
-        billing=Billing(context.config, context.catalog),
-        limiter=limiter,
+        billing=billing,
+        limits=LimitGuard(limiter, billing, router.clock, context.faults),
         dispatcher=dispatcher,
         forwarder=Forwarder(context.catalog, overload),
         splitter=build_splitter(context, router),
         outcomes=context.outcomes,
         faults=context.faults,
     )
+
+
+def _add_recount_metrics(context: AppContext, recounter: Recounter) -> None:
+    def by_result() -> Samples:
+        return [((result,), count) for result, count in recounter.results.items()]
+
+    help = "Estimated prompts whose sample a pod was to count. result is counted, failed or skipped."
+    export(context.metrics, "extproc_recounts_total", help, ("result",), by_result)
 
 
 def _add_metrics(context: AppContext, demand: PoolDemand, providers: ProviderHealth) -> None:

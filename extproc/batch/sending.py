@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -40,6 +40,7 @@ class AdmittedLine(NamedTuple):
 
     exchange: Exchange
     forward: Forward
+    interrupted: asyncio.Future[None]  # done once its exchange is stopped
 
 
 class Attempt(NamedTuple):
@@ -59,6 +60,7 @@ class _LineSource:
     body: bytes
     follows_stored_response: bool
     wait_for_room: Callable[[Sequence[str]], Awaitable[list[str]]]
+    interrupted: asyncio.Future[None]
     shows_whole_response = True
 
     def identify(self, tenants: TenantDirectory) -> Principal:
@@ -73,6 +75,9 @@ class _LineSource:
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
         with_room = await self.wait_for_room([target.model])
         return None if self.follows_stored_response else with_room or None
+
+    def interrupt(self) -> None:
+        self.interrupted.set_result(None)
 
 
 class Sender:
@@ -100,13 +105,14 @@ class Sender:
         principal = pipeline.tenants.find(batch.tenant, batch.key_name)
         if principal is None or principal.rules.suspended or not pipeline.dispatcher.fleet.endpoints:
             return Attempt(None, retryable=True, retry_after=1)
-        source = _LineSource(principal, body, follows_stored_response, wait_for_room)
+        interrupted = asyncio.get_running_loop().create_future()
+        source = _LineSource(principal, body, follows_stored_response, wait_for_room, interrupted)
         headers = _JSON | {"x-request-id": batch.id}
         exchange = pipeline.open("POST", batch.endpoint, headers, Mode.STEER, batch=True)
         try:
             forward = await pipeline.run(exchange, source)
             assert isinstance(forward, Forward)
-            return AdmittedLine(exchange, forward)
+            return AdmittedLine(exchange, forward, interrupted)
         except Refusal as refusal:
             error = exchange.refuse(refusal)
             exchange.settle()
@@ -130,9 +136,10 @@ class Sender:
         limit = asyncio.timeout(ATTEMPT_SECONDS)
 
         def stop() -> None:
-            if not limit.expired():
+            with suppress(RuntimeError):  # the attempt is over
                 limit.reschedule(0)
 
+        admitted.interrupted.add_done_callback(lambda _: stop())
         running = RunningLine(exchange.request.body_bytes, lease.pick, stop)
         try:
             async with limit:
@@ -141,8 +148,10 @@ class Sender:
         except asyncio.CancelledError:
             if not is_batch_cancelled():
                 raise
-            return Attempt(cancelled(line, self._entry_builder.entry(exchange.settle())))
+            return Attempt(cancelled(line, self._entry_builder.entry(await exchange.final_outcome())))
         except (aiohttp.ClientError, OSError) as error:
+            if exchange.stopped_by:
+                return _ended_by_limit(line, exchange, exchange.stopped_by.error)
             if running.preempted:
                 return Attempt(None, retryable=True)
             message = f"The model server did not answer ({type(error).__name__})."
@@ -167,7 +176,7 @@ class Sender:
         return await self._throttle.wait_for_room(serving)
 
     async def _post(self, line: Line, admitted: AdmittedLine, address: str) -> Attempt:
-        exchange, forward = admitted
+        exchange, forward, _ = admitted
         url = f"http://{address}{exchange.request.path}"
         headers = _JSON | forward.headers.setting
         body = bytearray()
@@ -185,7 +194,7 @@ class Sender:
                 exchange.reservation.cancel()
             exchange.settle()
             return Attempt(None, True, address, retry_after)
-        entry = self._entry_builder.entry(exchange.settle())
+        entry = self._entry_builder.entry(await exchange.final_outcome())
         if len(body) > MAX_REPLY_BYTES:
             message = f"The reply is over {MAX_REPLY_BYTES} bytes."
             return Attempt(failed(line, "reply_too_large", message, entry))
@@ -201,3 +210,10 @@ class Sender:
             body = set_member(body, "store", b"true")
         model = text(small_value(found.get("model")), 512)
         return body, model, bool(small_value(found.get("previous_response_id")))
+
+
+def _ended_by_limit(line: Line, exchange: Exchange, refusal: Refusal) -> Attempt:
+    """The line is tried again when its limit has room. The ledger takes this try from its outcome."""
+    error = exchange.refuse(refusal)
+    exchange.settle()
+    return Attempt(replied(line, refusal.status, exchange.request.id, error), retryable=True)

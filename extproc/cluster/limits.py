@@ -32,6 +32,7 @@ KEEP_SECONDS = 3600
 PROMPT_REPORT_SECONDS = 0.1
 
 # Replicas of every release share `all:NAME`, and `REPLICA:NAME` with its fields sequence, own and held.
+# Release 1 neither writes nor reads its field running.
 _SCRIPT = """
 local prefix, me, sequence = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local alive = redis.call('ZRANGEBYSCORE', KEYS[1], redis.call('TIME')[1] - ARGV[4], '+inf')
@@ -51,14 +52,16 @@ for index, counter in ipairs(counters) do
   if counter.base > total and counter.restored_at > restored_at then
     counter.raised, restored_at = true, counter.restored_at
   end
-  totals[index] = {counter.total, restored_at}
   counter.others = 0
+  local running = 0
   for _, replica in ipairs(alive) do
     if replica ~= me then
-      local held = redis.call('HGET', prefix .. replica .. ':' .. counter.name, 'held')
-      counter.others = counter.others + (held or 0)
+      local open = redis.call('HMGET', prefix .. replica .. ':' .. counter.name, 'held', 'running')
+      counter.others = counter.others + (open[1] or 0)
+      running = running + (open[2] or 0)
     end
   end
+  totals[index] = {counter.total, restored_at, counter.others, running}
 end
 for number, charges in ipairs(cjson.decode(ARGV[6])) do
   local fits = true
@@ -78,7 +81,8 @@ for _, counter in ipairs(counters) do
   if counter.raised then
     redis.call('SET', prefix .. 'restored:' .. counter.name, counter.restored_at, 'EX', counter.keep)
   end
-  redis.call('HSET', counter.key, 'sequence', sequence, 'own', counter.own, 'held', counter.held)
+  redis.call('HSET', counter.key, 'sequence', sequence, 'own', counter.own, 'held', counter.held,
+    'running', counter.running)
   redis.call('EXPIRE', counter.key, counter.keep)
 end
 return {totals, found}
@@ -175,7 +179,8 @@ class ValkeyCounters:
         except BaseException:
             self._unsent_since |= unsent_since
             raise
-        for (counter, sent), (total, restored_ms) in zip(sent_totals.items(), totals, strict=True):
+        for (counter, sent), answer in zip(sent_totals.items(), totals, strict=True):
+            total, restored_ms, counter.held_elsewhere, counter.running_elsewhere = answer
             # The ledger may have raised the counter while the call was out.
             counter.cluster_total = max(total, counter.cluster_total + sent - counter.local_synced)
             counter.local_synced = sent
@@ -201,6 +206,7 @@ def _counter_argument(counter: WindowCounter, unsent_since: float, now: float) -
     return {
         "name": counter.name,
         "held": counter.held,
+        "running": counter.running,
         "own": counter.local_total,
         "shared": counter.local_synced,
         "base": counter.cluster_total,

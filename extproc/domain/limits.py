@@ -12,6 +12,10 @@ class WindowCounter:
     name: str  # the same on every replica
     expires_at: float  # Unix time
     held: int = 0  # by this replica's open requests
+    running: int = 0  # the part of that which they have used so far
+    doubted: int = 0  # how much more their prompts could take, that no server has counted yet
+    held_elsewhere: int = 0  # by other replicas, as Valkey last said
+    running_elsewhere: int = 0
     local_total: int = 0  # settled by this replica; it only grows, so sending it twice counts it once
     local_synced: int = 0  # the part of `local_total` that `cluster_total` includes
     cluster_total: int = 0  # settled by all, as Valkey or the ledger last said

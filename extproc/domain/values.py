@@ -6,6 +6,8 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 Result = Literal["ok", "client_error", "server_error", "rejected", "aborted"]
+# The error code of a request that we ended, because its limit was passed while it ran.
+LIMIT_OVERRUN = "limit_overrun"
 
 # Money is an integer count of billionths of the currency's unit.
 NANOS_PER_UNIT = 10**9

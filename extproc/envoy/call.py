@@ -35,6 +35,9 @@ class Call(Protocol):
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         """Writes the last replies and ends the call. Only clean-up may follow it."""
 
+    async def abort(self) -> None:
+        """Fails the call from outside its task, whose read then ends."""
+
 
 Serve = Callable[[Call], Coroutine[Any, Any, None]]
 

@@ -1,7 +1,9 @@
 """Envoy's end of one stream, as parsed messages, with deadlines and a watch for the client's leaving."""
 
 import asyncio
+import math
 from collections.abc import Callable
+from contextlib import suppress
 
 from extproc.envoy import messages
 from extproc.envoy.call import Answer, Call, Replies
@@ -11,6 +13,7 @@ from extproc.exchange.ending import Deadline
 _parse = ProcessingRequest.FromString
 # Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
 SLICE_BYTES = 64 * 1024
+_ABORT_MARGIN_SECONDS = 0.25  # lets a wait that can end properly do so first
 
 
 class RequestOver(Exception):
@@ -41,6 +44,9 @@ class _Unanswered:
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         await self._call.close([], failed=failed)
 
+    async def abort(self) -> None:
+        await self._call.abort()
+
 
 class Channel:
     """One `Call`, read as parsed messages. A wait that passes its deadline raises TimeoutError."""
@@ -52,6 +58,9 @@ class Channel:
         self._call = _Unanswered(call) if first.observability_mode else call
         self._clock = clock
         self._next: asyncio.Future[ProcessingRequest | None] | None = None  # read early, or put back
+        self._limit: asyncio.Timeout | None = None  # of the latest wait that had a deadline
+        self._watch: _OpenRequestWatch | None = None
+        self._aborting: asyncio.Task[None] | None = None
         if self.has_request_headers:
             self._note_subset(first)
         else:
@@ -68,7 +77,8 @@ class Channel:
         await self._call.write(replies)
         reading = self._next or self._read()
         self._next = None
-        async with asyncio.timeout(self._seconds_until(deadline) if deadline else None):
+        self._limit = asyncio.timeout(self._seconds_until(deadline) if deadline else None)
+        async with self._limit:
             return await reading
 
     async def relay(
@@ -95,7 +105,8 @@ class Channel:
 
     def while_request_is_open(self, deadline: Deadline | None) -> "_OpenRequestWatch":
         """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it."""
-        return _OpenRequestWatch(self, self._seconds_until(deadline) if deadline else None)
+        self._watch = _OpenRequestWatch(self, self._seconds_until(deadline) if deadline else None)
+        return self._watch
 
     def read_early(self) -> asyncio.Future[ProcessingRequest | None]:
         """Begins to read the next message, which `receive` will give."""
@@ -105,8 +116,21 @@ class Channel:
     async def close(self, replies: Replies, *, failed: bool = False) -> None:
         await self._call.close(replies, failed=failed)
 
+    def bring_forward(self, deadline: Deadline) -> None:
+        """Gives the current wait an earlier deadline. One that cannot take it ends by failing the call."""
+        seconds = deadline.at - self._clock()
+        if self._watch:
+            self._watch.break_off()
+        if self._limit:
+            with suppress(RuntimeError):  # that wait is over
+                self._limit.reschedule(asyncio.get_running_loop().time() + seconds)
+        self._aborting = asyncio.create_task(self._abort_after(seconds + _ABORT_MARGIN_SECONDS))
+
     def stop_reading(self) -> None:
-        """Cancels a read that was begun early, if nobody has taken its message."""
+        """Cancels a read that was begun early, if nobody has taken its message, and any abort to come."""
+        self._watch = None  # it leads back here
+        if self._aborting:
+            self._aborting.cancel()
         if self._next:
             self._next.cancel()
 
@@ -119,6 +143,10 @@ class Channel:
             return True
         message = reading.result()
         return message is None or messages.is_response(message)
+
+    async def _abort_after(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        await self._call.abort()
 
     async def _read(self) -> ProcessingRequest | None:
         data = await self._call.read()
@@ -133,8 +161,8 @@ class Channel:
         if message.HasField("metadata_context") and (subset := messages.read_subset(message)) is not None:
             self.subset = subset
 
-    def _seconds_until(self, deadline: Deadline) -> float:
-        return deadline.at - self._clock()
+    def _seconds_until(self, deadline: Deadline) -> float | None:
+        return deadline.at - self._clock() if deadline.at < math.inf else None
 
 
 class _OpenRequestWatch:
@@ -169,13 +197,13 @@ class _OpenRequestWatch:
     def _begin(self) -> None:
         self._channel.read_early().add_done_callback(self._break_off_if_over)
         if self._seconds is not None:
-            self._callback = self._task.get_loop().call_later(self._seconds, self._break_off)
+            self._callback = self._task.get_loop().call_later(self._seconds, self.break_off)
 
     def _break_off_if_over(self, _: object) -> None:
         if self._channel.is_request_over():
-            self._break_off()
+            self.break_off()
 
-    def _break_off(self) -> None:
+    def break_off(self) -> None:
         if self._is_watching:
             self._is_watching = False
             self._has_cancelled = True

@@ -108,6 +108,9 @@ class BatchedCall(GrpcioCall):
             # grpcio cancels a call that is freed before it has been asked how it ended.
             await self._send(*last, status, ReceiveCloseOnServerOperation(0))
 
+    async def abort(self) -> None:
+        await self.close([], failed=True)
+
     async def _write_one(self, reply: bytes) -> None:
         await self._send(SendMessageOperation(reply, 0))
 

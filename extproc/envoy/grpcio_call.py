@@ -50,5 +50,9 @@ class PublicCall(GrpcioCall):
         await self.write(replies)
         self._context.set_code(grpc.StatusCode.INTERNAL if failed else grpc.StatusCode.OK)
 
+    async def abort(self) -> None:
+        with suppress(grpc.aio.BaseError):  # it raises even when it works
+            await self._context.abort(grpc.StatusCode.INTERNAL)
+
     async def _write_one(self, reply: bytes) -> None:
         await self._context.write(reply)

@@ -18,6 +18,9 @@ METADATA_REFRESH_SECONDS = 1
 # In streamed mode we can write only in answer to a chunk, and cannot end the response. So a stream past its
 # deadline gets this long to carry our error event and end by itself, before we have Envoy reset it.
 DEADLINE_GRACE_SECONDS = 5
+# One that has passed a limit gets less: this long for a chunk to come, and then for our event to leave.
+STOP_GRACE_SECONDS = 1
+STOP_FLUSH_SECONDS = 0.1
 
 
 class ResponseMode:
@@ -131,6 +134,10 @@ class StreamedResponse(ResponseMode):
         deadline = exchange.deadline
         if deadline is None:
             return None
+        if exchange.stopped_by and exchange.response and exchange.is_cut_off:
+            return Deadline(exchange.response.last_chunk_at + STOP_FLUSH_SECONDS, deadline.error)
+        if exchange.stopped_by and exchange.phase is Phase.RESPONDING:
+            return Deadline(deadline.at + STOP_GRACE_SECONDS, deadline.error)
         is_flowing = exchange.phase is Phase.RESPONDING and deadline.error is DEADLINE_EXCEEDED
         if is_flowing or exchange.is_cut_off:
             return Deadline(deadline.at + DEADLINE_GRACE_SECONDS, deadline.error)

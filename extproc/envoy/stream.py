@@ -107,7 +107,8 @@ class Stream:
         except RequestOver:
             return []
         except TimeoutError:
-            raise DEADLINE_EXCEEDED from None
+            stopped_by = self._exchange.stopped_by
+            raise (stopped_by.error if stopped_by else DEADLINE_EXCEEDED) from None
         if isinstance(decision, LocalReply):
             return [messages.immediate(200, self._exchange.response_headers(), decision.body, "answered")]
         if self._body.is_large:
@@ -136,6 +137,7 @@ class Stream:
             try:
                 message = await (handle.during(receiving) if handle and handle.is_open else receiving)
             except TimeoutError:
+                deadline = exchange.stopped_by or deadline
                 assert deadline is not None
                 return response.on_deadline(deadline.error)
             if message is None:
@@ -228,6 +230,10 @@ class Stream:
         if self._body.is_large:
             await let_others_run()
         return body
+
+    def interrupt(self) -> None:
+        if deadline := self._response.deadline():
+            self._channel.bring_forward(deadline)
 
     def while_wanted(self) -> AbstractContextManager[object]:
         return self._channel.while_request_is_open(self._exchange.deadline)

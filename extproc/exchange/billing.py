@@ -2,16 +2,20 @@
 
 from extproc.config import LiveConfig
 from extproc.domain.values import Usage
+from extproc.exchange.recount import CountTokens, Recounter
 from extproc.fleet.catalog import Catalog
 from extproc.usage.generation_speeds import GenerationSpeeds
 from extproc.usage.prices import cost_of, price_of
+from extproc.usage.reply_sizes import ReplySizes
 from extproc.usage.token_rates import TokenRates
 
 
 class Billing:
     """Shared by all exchanges. Each has an `Estimate` of its own, which draws on this."""
 
-    def __init__(self, config: LiveConfig, catalog: Catalog) -> None:
+    def __init__(self, config: LiveConfig, catalog: Catalog, count_tokens: CountTokens) -> None:
+        self.recounter = Recounter(catalog, count_tokens)
+        self.reply_sizes = ReplySizes()
         self.rates = TokenRates()
         self.speeds = GenerationSpeeds()
         self._config = config
@@ -33,6 +37,9 @@ class Billing:
         """A request that names no model is billed for the one that answers, which may be the dearest."""
         models = [model] if model else self._config.current.prices_by_model
         return max((self.cost(usage, each) for each in models), default=0)
+
+    def cost_of_input(self, tokens: int, model: str) -> int:
+        return self.cost_to_reserve(Usage(tokens), model) if self._config.current.prices else 0
 
     def cost(self, usage: Usage | None, model: str) -> int:
         """In nanos."""

@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from extproc.domain.values import Body, OpenState, Outcome, Usage
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, Ending
 from extproc.exchange.final_usage import final_usage
+from extproc.formats.errors import error_type
 
 if TYPE_CHECKING:
     from extproc.exchange.exchange import Exchange
@@ -72,10 +75,33 @@ def open_state(exchange: "Exchange") -> OpenState:
     )
 
 
+def usage_so_far(exchange: "Exchange") -> Usage | None:
+    """What an open exchange would be billed if its client left now."""
+    response = exchange.response
+    if response and response.shows_work and not response.is_event_stream:
+        return exchange.usage()  # the body is still arriving, and can be measured only once
+    return _final_usage(exchange, CLIENT_LEFT)
+
+
+def needs_recount(exchange: "Exchange", outcome: Outcome) -> bool:
+    """Whether the outcome bills an estimate for the prompt."""
+    is_counted = exchange.response is not None and exchange.response.has_input_count
+    return outcome.usage is not None and not is_counted and exchange.config.enforcing
+
+
+def with_recount(exchange: "Exchange", outcome: Outcome, billing: Billing) -> Outcome:
+    assert outcome.usage is not None
+    usage = replace(outcome.usage, input=max(outcome.usage.input, exchange.estimate.input_tokens()))
+    return replace(outcome, usage=usage, cost=billing.cost(usage, outcome.model))
+
+
 def _ending(exchange: "Exchange") -> Ending:
     if exchange.refusal:
         return Ending.of_refusal(exchange.refusal, was_forwarded=exchange.forwarded_at is not None)
-    return exchange.response.ending() if exchange.response else CLIENT_LEFT
+    ending = exchange.response.ending() if exchange.response else CLIENT_LEFT
+    if exchange.stopped_by and ending.result == "aborted":  # it was silent, so no error could be written
+        return ending._replace(error_type=error_type(429), error_code=exchange.stopped_by.error.code)
+    return ending
 
 
 def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from extproc.domain.values import Refusal, Result
+from extproc.domain.values import LIMIT_OVERRUN, Refusal, Result
 from extproc.formats.errors import error_type
 
 DEADLINE_EXCEEDED = Refusal(504, "deadline_exceeded", "The request ran past the gateway's deadline.")
@@ -27,13 +27,15 @@ class Ending(NamedTuple):
 
     @property
     def is_broken_off(self) -> bool:
-        """Whether its client or a timeout ended it, while a server may have been at work."""
+        """Whether its client, a limit or a timeout ended it, while a server may have been at work."""
         return self.result == "aborted" or self.error_code in _TIMEOUT_CODES
 
     @classmethod
     def of_refusal(cls, refusal: Refusal, *, was_forwarded: bool) -> "Ending":
         """An error of ours or of Envoy's is the server's only if the request was on its way to one."""
         result: Result = "server_error" if was_forwarded and refusal.status >= 500 else "rejected"
+        if was_forwarded and refusal.code == LIMIT_OVERRUN:
+            result = "aborted"
         return cls(result, refusal.status, error_type(refusal.status), refusal.code)
 
     @classmethod

@@ -3,13 +3,15 @@
 docs/metering.md gives the rules, and their reasons.
 """
 
+import asyncio
 import math
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from extproc.domain.values import Outcome, Request, Usage
+from extproc.domain.values import LIMIT_OVERRUN, Outcome, Request, Usage
 from extproc.exchange.billing import Billing
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.progress import Progress
 from extproc.formats.apis import Api
 from extproc.formats.output_size import OutputSize
@@ -27,6 +29,10 @@ MIN_SILENT_SECONDS = 1
 # A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
 MARGIN_DEVIATIONS = 1.5
 USUAL_ERROR = 0.25
+# The most that one image costs on common models.
+MAX_TOKENS_PER_MEDIA_ITEM = 16_384
+# A reply that can be no longer than this is over before it could be stopped.
+SHORT_REPLY_TOKENS = 64
 # Whisper writes at most 448 tokens for 30 seconds, so a transcript shows up a file that claims to be shorter.
 MAX_TOKENS_PER_AUDIO_SECOND = 15
 
@@ -46,22 +52,31 @@ class Estimate:
         self._served_model = request.served_model
         self._history_tokens = history_tokens
         self._audio_seconds = parsed.audio_seconds or UNSET
+        self._recount: asyncio.Task[None] | None = None
+        self._recounted_text: int | None = None  # tokens
+        self._is_reported = False
+        self._counted_tokens = 0  # of the whole prompt, by a recount or the server's report
         # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
-        self.prompt_tokens = history_tokens + billing.rates.tokens_to_hold(
-            self._tenant, self._model, parsed.size
-        )
+        self.prompt_tokens = self._tokens_to_hold()
 
     @property
     def is_open_ended(self) -> bool:
         """Whether nothing bounds what the request may use. A recording's length does."""
         return self._api.generates_text and not (self._parsed.max_tokens or self._audio_seconds)
 
+    @property
+    def may_run_long(self) -> bool:
+        max_tokens = self._parsed.max_tokens or math.inf
+        return self._api.generates_text and max_tokens * self._parsed.choices > SHORT_REPLY_TOKENS
+
     def usage_to_reserve(self) -> Usage:
-        """The prompt, and all the output that the request allows."""
-        max_tokens = self._parsed.max_tokens or self._billing.default_max_tokens
+        """The prompt, and all the output that the request allows, or else what such requests tend to use."""
+        max_tokens = self._parsed.max_tokens or self._billing.reply_sizes.tokens_to_hold(
+            self._tenant, self._model, self._billing.default_max_tokens
+        )
         if self._audio_seconds:
             max_tokens = min(max_tokens, self._audio_seconds * MAX_TOKENS_PER_AUDIO_SECOND)
-        input_tokens = self.prompt_tokens if self._api.billed else 0
+        input_tokens = max(self.prompt_tokens, self._counted_tokens) if self._api.billed else 0
         output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
 
@@ -70,9 +85,36 @@ class Estimate:
         margin = MARGIN_DEVIATIONS * self._billing.rates.doubt_in_tokens(self._model, self._parsed.size)
         return round(margin) if self._api.billed and margin > USUAL_ERROR * self.prompt_tokens else 0
 
+    def doubt(self) -> int:
+        """How many more tokens the prompt could have than are held for it, at the worst."""
+        if self._is_reported or not self._api.billed:
+            return 0
+        size = self._parsed.size
+        text = size.text_bytes if self._recounted_text is None else 0
+        media = size.media_items * MAX_TOKENS_PER_MEDIA_ITEM
+        return max(0, self._history_tokens + size.token_ids + text + media - self.prompt_tokens)
+
+    def refresh(self) -> None:
+        """Takes in what the rates have learned since."""
+        self.prompt_tokens = self._tokens_to_hold()
+
+    def note_reported(self, input_tokens: int) -> None:
+        """The server has counted the prompt of a request that is still open."""
+        self._is_reported = True
+        self._counted_tokens = input_tokens
+
+    def recount(self, endpoint: Endpoint | None) -> asyncio.Task[None] | None:
+        """Has a pod count the prompt's sample, once. Gives the task if that is yet to end."""
+        if self._recount is None and self._api.billed and not self._audio_seconds:
+            self._recount = self._billing.recounter.start(
+                self._tenant, self._model, endpoint, self._parsed.size.samples, self._note_recount
+            )
+        return self._recount if self._recount and not self._recount.done() else None
+
     def input_tokens(self) -> int:
+        """A recount only ever raises it, since the rates know of more than the sample's text."""
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
-        return self._history_tokens + tokens
+        return max(self._history_tokens + tokens, self._counted_tokens)
 
     def output_tokens(self, output: OutputSize, may_hold_echo: bool) -> int:
         """For the text of a response, without the prompt if that was asked for and may be in it."""
@@ -127,6 +169,12 @@ class Estimate:
     def learn(self, outcome: Outcome, seconds: float) -> None:
         """`seconds` is how long the server had the request."""
         usage = outcome.usage
+        if usage and self.is_open_ended:
+            # A reply that was ended would have gone on.
+            tokens = usage.output * (2 if outcome.error_code == LIMIT_OVERRUN else 1) // self._parsed.choices
+            self._billing.reply_sizes.learn(
+                self._tenant, self._model, tokens, self._billing.default_max_tokens
+            )
         if outcome.result != "ok" or usage is None or usage.source != "reported" or self._audio_seconds:
             return
         if self._parsed.choices > 1:  # they may end at different times, and servers count them differently
@@ -137,6 +185,21 @@ class Estimate:
             self._billing.rates.learn(
                 self._tenant, self._model, self._parsed.size, self.prompt_tokens, usage.input
             )
+
+    def _tokens_to_hold(self) -> int:
+        tokens = self._billing.rates.tokens_to_hold(self._tenant, self._model, self._parsed.size)
+        return self._history_tokens + tokens
+
+    def _note_recount(self, text_tokens: int) -> None:
+        rates = self._billing.rates
+        size = self._parsed.size
+        self._recounted_text = text_tokens
+        if not self._is_reported:
+            rest = rates.tokens_to_bill(self._tenant, self._model, size.without_text())
+            self._counted_tokens = self._history_tokens + rest + text_tokens
+        held = rates.tokens_to_hold(self._tenant, self._model, size.text_only())
+        if text_tokens > (1 + USUAL_ERROR) * held:
+            rates.learn(self._tenant, self._model, size.text_only(), held, text_tokens)
 
     @property
     def _generates_unseen(self) -> bool:

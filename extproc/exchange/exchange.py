@@ -6,6 +6,8 @@ The phase only moves forward, and may skip. `RequestPipeline` takes an exchange 
 opened it then hands it the response, or a refusal, and settles it on every path.
 """
 
+import asyncio
+import math
 from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum, auto
 from functools import partial
@@ -17,7 +19,13 @@ from extproc.config.schema import Config
 from extproc.domain.values import Body, Outcome, Refusal, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
-from extproc.exchange.conclusion import conclude, conclude_after_fault, open_state
+from extproc.exchange.conclusion import (
+    conclude,
+    conclude_after_fault,
+    needs_recount,
+    open_state,
+    with_recount,
+)
 from extproc.exchange.ending import DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline
 from extproc.exchange.estimate import Estimate
 from extproc.exchange.handle_watch import PREFILL_EXPIRED
@@ -58,6 +66,8 @@ RESPONDING = Phase.RESPONDING  # for code that runs for every token: an enum's m
 _NOTHING_PARSED = ParsedRequest()
 _NOT_SCREENED = Screening()
 _NO_EDITS = ResponseEdits()
+# A wait that has a deadline can be cut short, even one that never comes.
+_FAR_DEADLINE = Deadline(math.inf, DEADLINE_EXCEEDED)
 
 
 class Exchange:
@@ -89,6 +99,7 @@ class Exchange:
         self.api = head.api
         self.request = head.describe(batch=batch)
         self.arrived_at = clock()
+        self.stopped_by: Deadline | None = None
         self.deadline = self._deadline_for_all()
 
         # What the pipeline's steps add.
@@ -152,6 +163,15 @@ class Exchange:
         """Whether we ended the stream ourselves, so that what the server still sends must be dropped."""
         return self.response is not None and self.response.is_cut_off
 
+    @property
+    def can_be_stopped(self) -> bool:
+        """Whether a server may have more to generate for it, and it has not been told to stop."""
+        if self.stopped_by or self.phase >= Phase.ENDED:
+            return False
+        if self.response is None:
+            return self.forwarded_at is None or self.estimate.may_run_long
+        return self.parsed.stream and not self.response.has_all_choices
+
     # The request.
 
     def act_for(self, principal: Principal) -> None:
@@ -195,6 +215,10 @@ class Exchange:
             self._outcomes.announce(self.request, self._body_to_announce)
             self._body_to_announce = None
 
+    def allow_stopping(self) -> None:
+        """Lets `stop` answer the client even before the server has. That costs one write more to Envoy."""
+        self.deadline = self.deadline or _FAR_DEADLINE
+
     def mark_forwarded(self) -> None:
         self._advance(Phase.FORWARDED)
         self.forwarded_at = self.clock()
@@ -226,6 +250,8 @@ class Exchange:
         `served_by` is that server's address and `attempts` is how many Envoy tried, where it says.
         """
         self.announce()
+        if self.deadline is _FAR_DEADLINE:
+            self.deadline = None
         if self.placement.provider:
             check_provider_status(self.placement.provider, status)
         if served_by:
@@ -330,6 +356,15 @@ class Exchange:
 
     # The end.
 
+    def stop(self, reason: Refusal) -> None:
+        """Brings the deadline forward to now. Whatever waits for the response must then be interrupted."""
+        self.deadline = self.stopped_by = Deadline(self.clock(), reason)
+
+    def recount(self) -> asyncio.Task[None] | None:
+        """Has a pod count the prompt's sample. Gives the task if there is one to wait for."""
+        lease = self.placement.lease
+        return self.estimate.recount(lease.endpoint if lease else None)
+
     def refuse(self, refusal: Refusal) -> bytes:
         """Ends the exchange with an error of ours or of Envoy's, and gives that error's body."""
         # Its traceback leads back here through frames that hold the body, a cycle that would keep both.
@@ -351,7 +386,10 @@ class Exchange:
         self.settle()
 
     def settle(self) -> Outcome:
-        """Releases what the request holds and publishes its outcome. Only the first call counts."""
+        """Releases what the request holds and publishes its outcome. Only the first call counts.
+
+        An outcome with an estimated prompt is published only after a recount, which may raise it.
+        """
         if self._outcome is not None:
             return self._outcome
         self._advance(Phase.SETTLED)
@@ -366,8 +404,30 @@ class Exchange:
         self._faults.contain(self.placement.release, outcome)
         if self.reservation:
             self._faults.contain(self.reservation.settle, outcome)
-        self._outcomes.publish(outcome)
+        is_estimated = outcome.usage is not None and outcome.usage.source != "reported"
+        if is_estimated and needs_recount(self, outcome) and (recount := self.recount()):
+            recount.add_done_callback(partial(self._publish_recounted, outcome))
+        else:
+            self._outcomes.publish(outcome)
         return outcome
+
+    async def final_outcome(self) -> Outcome:
+        """Settles, and gives the outcome as it is published."""
+        outcome = self.settle()
+        if needs_recount(self, outcome) and (recount := self.recount()):
+            await asyncio.wait([recount])
+        return self.settle()
+
+    def _publish_recounted(self, settled: Outcome, _: object) -> None:
+        self._faults.contain(self._raise_to_recount, settled)
+        self._outcomes.publish(self.settle())
+
+    def _raise_to_recount(self, settled: Outcome) -> None:
+        self._outcome = raised = with_recount(self, settled, self._billing)
+        if self.reservation and raised.usage and settled.usage:
+            self.reservation.add_to_settled(
+                raised.usage.input - settled.usage.input, raised.cost - settled.cost
+            )
 
     def _advance(self, phase: Phase) -> None:
         assert phase > self.phase, f"an exchange cannot go from {self.phase.name} to {phase.name}"
@@ -380,7 +440,7 @@ class Exchange:
         return Deadline(self.arrived_at + seconds, DEADLINE_EXCEEDED)
 
     def _note_first_token(self) -> None:
-        self.deadline = self._deadline_for_all()
+        self.deadline = self.stopped_by or self._deadline_for_all()
         self.first_token = self.clock() - self.arrived_at
         self.placement.progress.note_response(self.clock(), is_work=True)
         if lease := self.placement.lease:
@@ -403,10 +463,11 @@ class Exchange:
         """Tells the counters, the stored responses and the estimates what the response has shown."""
         if self.response and self.response.problem:
             self._faults.parse_failures[self.response.problem] += 1
+        if outcome.usage and self.forwarded_at is not None:
+            self.estimate.learn(outcome, self.clock() - self.forwarded_at)
         if self.response is None or outcome.usage is None:
             return
         if self._is_stored and outcome.response_id:  # only now is its whole size known
             self._remember_response(self.response)
         if outcome.result == "ok" and self.forwarded_at is not None:
             self.placement.progress.note_response(self.clock(), is_work=True)
-            self.estimate.learn(outcome, self.clock() - self.forwarded_at)

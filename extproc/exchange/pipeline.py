@@ -15,6 +15,7 @@ from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.exchange import Exchange, Mode
 from extproc.exchange.forwarding import Forward, Forwarder
 from extproc.exchange.head import read_head
+from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.models import list_models
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
@@ -28,7 +29,6 @@ from extproc.formats.jsonbytes import InvalidJson
 from extproc.telemetry import Faults
 from extproc.tenants.directory import TenantDirectory
 from extproc.tenants.principal import Principal
-from extproc.usage.limits import Limiter
 
 _HEALTHY = b'{"status":"ok"}'
 
@@ -52,6 +52,9 @@ class Source(Protocol):
     async def allowed_addresses(self, target: RouteTarget) -> Collection[str] | None:
         """The endpoints outside which we must not pick. None allows all."""
 
+    def interrupt(self) -> None:
+        """Ends the request soon, with the error of its exchange's `stopped_by`."""
+
 
 class LocalReply(Struct, frozen=True):
     """The request is one that we answer ourselves, with 200 and this JSON."""
@@ -69,7 +72,7 @@ class RequestPipeline:
     catalog: Catalog
     overload: OverloadGuard
     billing: Billing
-    limiter: Limiter
+    limits: LimitGuard
     dispatcher: Dispatcher
     forwarder: Forwarder
     splitter: Splitter
@@ -115,7 +118,7 @@ class RequestPipeline:
             while not exchange.placement.is_placed:  # once, unless it has to wait and moves to another target
                 self._aim(exchange, chooser)
                 subset = await source.allowed_addresses(chooser.target)
-                await self._reserve(exchange)
+                await self.limits.reserve(exchange, source.interrupt)
                 await self.dispatcher.admit(exchange, chooser, subset)
         forward = self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
         if self.splitter.applies_to(exchange):
@@ -195,19 +198,3 @@ class RequestPipeline:
         exchange.aim_at(chooser.target.model, chooser.fallback_reason)
         if exchange.request.body_bytes:  # a body that is still to come is announced with its request
             exchange.announce()
-
-    async def _reserve(self, exchange: Exchange) -> None:
-        """Holds the most that the request may use against its caller's limits."""
-        if not self.limiter.applies_to(exchange.principal):
-            return
-        usage = exchange.estimate.usage_to_reserve()
-        cost = self.billing.cost_to_reserve(usage, exchange.request.served_model)
-        exchange.reservation = await self.limiter.reserve(
-            exchange.principal,
-            exchange.request,
-            usage,
-            cost,
-            open_ended=exchange.estimate.is_open_ended,
-            requests=int(exchange.api.counts_as_request),
-            margin=exchange.estimate.margin_to_reserve(),
-        )

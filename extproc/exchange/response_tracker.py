@@ -97,6 +97,10 @@ class ResponseTracker:
         return self._decoder is not None
 
     @property
+    def has_input_count(self) -> bool:
+        return self.parser.has_input_count
+
+    @property
     def has_all_choices(self) -> bool:
         return len(self.parser.finish_reasons) >= self._parsed.choices
 
@@ -184,7 +188,7 @@ class ResponseTracker:
         status = self._status
         result: Result
         if self._failure:
-            return Ending("server_error", status, error_type(self._failure.status), self._failure.code)
+            return Ending.of_refusal(self._failure, was_forwarded=True)._replace(status=status)
         if status >= 400:
             kind, code = self.parser.error or (error_type(status), "")
             result = "server_error" if status >= 500 else "client_error"

@@ -47,6 +47,7 @@ class Engine(Struct, frozen=True):
     handoff: Literal["handle", "room"] | None = None
     handoff_dialects: tuple[str, ...] = ()
     expired_handles: str = ""  # a prefiller's counter of the handles whose lease ran out
+    tokenize_field: str = ""  # the one that has the text, if it has /tokenize
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
@@ -69,6 +70,7 @@ ENGINES = (
         priority_sign=-1,
         rank_label=re.compile(rb'\bengine="(\d{1,4})"'),
         rank_dialects=("chat", "completions", "messages"),
+        tokenize_field="prompt",
         handoff="handle",
         handoff_dialects=("chat", "completions", "responses", "messages"),
         expired_handles="vllm:nixl_num_kv_expired_reqs_total",
@@ -88,6 +90,7 @@ ENGINES = (
         rank_dialects=("chat", "completions", "responses", "messages"),
         settings_path="/server_info",
         adapter_separator=":",
+        tokenize_field="prompt",
         handoff="room",
         handoff_dialects=("chat", "completions", "responses"),
         own_paths=("/v1/classify",),
@@ -100,6 +103,7 @@ ENGINES = (
         steps="llamacpp:n_decode_total",
         reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
         running_counts="timings",
+        tokenize_field="content",
         own_paths=("/completions", "/embeddings"),
     ),
     Engine(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from operator import add
 from typing import Any
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from extproc.formats.jsonbytes import MAX_SLOW_PATH_VALUES, InvalidJson, decode
-from extproc.formats.text_features import SAMPLE_WINDOWS, TEXT_FEATURES, Sample
+from extproc.formats.text_features import SAMPLE_WINDOWS, TEXT_FEATURES, Sample, decode_pieces
 
 PROMPT_FEATURES = (*TEXT_FEATURES, "messages", "media_items", "chats", "tool_lists")
 
@@ -59,14 +59,46 @@ _STARTS_WITH_AN_ID = re.compile(rb"\[[\s\[]*\d")
 _LIST_OF_TEXTS = re.compile(rb'\[\s*["\[{]')
 _LIST_OF_STRINGS = re.compile(rb'\[\s*"')
 _LINE_BREAKS = TEXT_FEATURES.index("line_breaks")
+_MEDIA_ITEMS = PROMPT_FEATURES.index("media_items")
 _NO_TEXT = [0.0] * len(TEXT_FEATURES)
+_TOKENS_PER_CUT = 0.7  # what a word costs more for being cut in two
+
+
+class SampledField(Struct, frozen=True, gc=False):
+    """The sample of one of a prompt's fields, kept so that a real tokenizer can count it."""
+
+    encoded: bytes
+    weight: float  # from the sample to the whole prompt
+    cuts: int  # between its windows
+    is_verbatim: bool
+
+    def text(self) -> str:
+        pieces = decode_pieces(self.encoded)
+        if self.is_verbatim:
+            return '"'.join(pieces)
+        return "".join(piece for piece in pieces if piece.encode() not in _SCAFFOLDING)
+
+    def whole_tokens(self, tokens_of_text: int) -> float:
+        return max(0, tokens_of_text - _TOKENS_PER_CUT * self.cuts) * self.weight
 
 
 class PromptSize(Struct, frozen=True, gc=False):
-    """What a prompt's tokens are estimated from. It holds none of the prompt's bytes."""
+    """What a prompt's tokens are estimated from. It holds only a few kilobytes of the prompt."""
 
     counts: list[float] = []  # by PROMPT_FEATURES; those left off the end are 0
     token_ids: int = 0
+    samples: Sequence[SampledField] = ()
+    text_bytes: int = 0  # and so the most tokens that its text can have
+
+    @property
+    def media_items(self) -> int:
+        return int(self.counts[_MEDIA_ITEMS]) if len(self.counts) > _MEDIA_ITEMS else 0
+
+    def text_only(self) -> "PromptSize":
+        return PromptSize(self.counts[: len(TEXT_FEATURES)])
+
+    def without_text(self) -> "PromptSize":
+        return PromptSize(_NO_TEXT + self.counts[len(TEXT_FEATURES) :], self.token_ids)
 
 
 def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
@@ -76,7 +108,8 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     has_pairs = not _QUERY_KEYS.isdisjoint(keys)
     size = sum([len(found[key]) for key in keys])
     text = _NO_TEXT
-    messages = 0.0
+    samples = []
+    messages = text_bytes = 0.0
     media_items = token_ids = 0
     for key in keys:
         value = memoryview(found[key])
@@ -98,13 +131,18 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                 counts[_LINE_BREAKS] += (
                     sample.pieces.count(b",") + sample.pieces.count(b", ")
                 ) * sample.scale
+        weight = sample.scale * repeats
+        samples.append(SampledField(sample.encoded, weight, len(sample.windows), key in _VERBATIM_KEYS))
+        text_bytes += len(sample.encoded) * weight
         if repeats > 1:
             counts = [count * repeats for count in counts]
         if key in _QUERY_KEYS:
             messages += repeats  # each pair has special tokens around it, as a message has
         text = counts if text is _NO_TEXT else list(map(add, text, counts))
     has_tools = len(found.get("tools", b"")) > len(b"null")
-    return PromptSize([*text, messages, media_items, templated, has_tools], token_ids)
+    return PromptSize(
+        [*text, messages, media_items, templated, has_tools], token_ids, samples, int(text_bytes)
+    )
 
 
 def count_texts(value: Raw | None) -> int:

@@ -93,6 +93,11 @@ class ResponseParser(ABC):
         was_stopped = self.error and not self.saw_finish_reason  # perhaps long after its latest counts
         return self._missed | {"output"} if was_stopped or self.has_uncounted_text else self._missed
 
+    @property
+    def has_input_count(self) -> bool:
+        """Whether the server has counted all of the prompt."""
+        return "input" in (self._listed or self.counts()) and "input" not in self.partial_counts()
+
     def usage(self, input_estimate: int, output_estimate: int) -> Usage:
         """What was reported, with estimates for what is missing or partial. A reported 0 is a value."""
         counts = self._listed or self.counts()

@@ -3,11 +3,12 @@
 Long text is measured on a sample, drawn so that a client cannot know which bytes will be looked at.
 """
 
-import os
+import json
 import re
 import string
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
+from os import urandom
 
 TEXT_FEATURES = (
     "common_letters",
@@ -75,6 +76,7 @@ _SCRIPTS = _class_table(dict(enumerate(_SCRIPT_BLOCKS)), default=len(_SCRIPT_BLO
 _NO_SCRIPTS = (0,) * (len(_SCRIPT_BLOCKS) + 1)
 _BACKSLASH = ord("\\")
 _find_unicode_escape = re.compile(rb"\\u").search  # faster than `in`, for two bytes
+_JSON_RUN = re.compile(rb'((?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+)|(")|([^"\\]+)')
 _ESCAPES = (
     (b"\\\\", b"/"),
     (b'\\"', b"'"),
@@ -89,12 +91,13 @@ _ESCAPES = (
 class Sample:
     """A JSON value, or windows from all over it if it is long."""
 
-    __slots__ = ("pieces", "scale", "windows")
+    __slots__ = ("encoded", "pieces", "scale", "windows")
 
     def __init__(self, value: memoryview, window_count: int = SAMPLE_WINDOWS) -> None:
         is_short = len(value) <= _WINDOW_COST_BYTES * window_count
         self.windows = [] if is_short else _draw_windows(value, window_count)
         encoded = value.tobytes() if is_short else _join_windows(self.windows)
+        self.encoded = encoded
         self.scale = 1 if is_short else len(value) / max(1, len(encoded))  # from the sample to the whole
         for escape, character in _ESCAPES:
             if _BACKSLASH not in encoded:
@@ -114,10 +117,21 @@ class Sample:
         return [count * self.scale for count in counts] if self.windows else counts
 
 
+def decode_pieces(encoded: bytes) -> list[str]:
+    """A sample's strings, and what stands between them, with every escape undone."""
+    pieces = [""]
+    for escapes, quote, plain in _JSON_RUN.findall(encoded):
+        if quote:
+            pieces.append("")
+        else:
+            pieces[-1] += json.loads(b'"%s"' % escapes) if escapes else plain.decode(errors="ignore")
+    return [piece.encode(errors="replace").decode() for piece in pieces]  # a window may cut a surrogate pair
+
+
 def _draw_windows(value: memoryview, count: int) -> list[bytes]:
     """One window from each of `count` equal parts of the value, at a random place in it."""
     stride = (len(value) - WINDOW_BYTES) / count
-    draws = memoryview(os.urandom(2 * count)).cast("H")
+    draws = memoryview(urandom(2 * count)).cast("H")
     starts = [int((part + draw / 65536) * stride) for part, draw in enumerate(draws)]
     return [value[start : start + WINDOW_BYTES].tobytes() for start in starts]
 

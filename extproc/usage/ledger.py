@@ -12,7 +12,7 @@ import structlog
 
 from extproc.domain.ledger import DAY, MINUTE, Counts, LedgerEntry, UsageKey, WritableLedger
 from extproc.domain.storage import StoreUnavailable, storable
-from extproc.domain.values import Outcome, Usage
+from extproc.domain.values import LIMIT_OVERRUN, Outcome, Usage
 from extproc.fleet.catalog import Catalog
 from extproc.tenants.directory import TenantDirectory
 from extproc.usage.labels import OTHER, Labels
@@ -132,8 +132,9 @@ class LedgerWriter:
         return 0 if self._stalled_since is None else time.monotonic() - self._stalled_since
 
     def record(self, outcome: Outcome) -> None:
-        # A batch line's usage is stored with its result.
-        if outcome.request.batch or (entry := self._entry_builder.entry(outcome)) is None:
+        # A batch line's usage is stored with its result, which a try that a limit ended does not have.
+        is_stored = outcome.request.batch and outcome.error_code != LIMIT_OVERRUN
+        if is_stored or (entry := self._entry_builder.entry(outcome)) is None:
             return
         key, counts = entry
         if key in self._waiting:

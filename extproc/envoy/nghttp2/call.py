@@ -97,6 +97,9 @@ class Nghttp2Call:
         self._send(replies)
         self.end(Status.INTERNAL if failed else Status.OK)
 
+    async def abort(self) -> None:
+        self.end(Status.INTERNAL)
+
     def end(self, status: Status, message: str = "") -> None:
         """Ends the call, unless it has ended. `message` must be printable ASCII with no percent sign."""
         if self.is_sending:

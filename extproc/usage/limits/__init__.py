@@ -7,6 +7,7 @@ holds its estimate, and at its end the hold gives way to what it really used.
 Counters live in memory. Replicas share them through Valkey, and the ledger restores what neither remembers.
 """
 
-from extproc.usage.limits.limiter import Limiter, LimitReservation, LimitStatus
+from extproc.usage.limits.limiter import Limiter, LimitStatus
+from extproc.usage.limits.reservation import LimitReservation
 
 __all__ = ["LimitReservation", "LimitStatus", "Limiter"]

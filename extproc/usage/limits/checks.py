@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from extproc.domain.limits import CounterReading, LimitCharge
-from extproc.domain.values import Refusal
+from extproc.domain.values import LIMIT_OVERRUN, Refusal
 from extproc.usage.limits.scopes import LimitScope
 
 # The code of a refusal that no wait can mend.
@@ -57,7 +57,7 @@ def rate_limit_headers(checks: Sequence[LimitCheck], *, admitted: bool) -> dict[
 
 def refusal_for(check: LimitCheck, headers: dict[str, str], currency: str) -> Refusal:
     """The 429 for a check that failed."""
-    limit = _describe(check, currency)
+    limit = _describe(check.scope, check.size, currency)
     if check.wait_seconds == math.inf:
         need = _amount(check.scope, check.charge.need, currency)
         advice = " Shorten the prompt or lower `max_tokens`." if check.size else ""
@@ -67,16 +67,28 @@ def refusal_for(check: LimitCheck, headers: dict[str, str], currency: str) -> Re
         return Refusal(429, NEVER_FITS, message, headers | hints, error_type)
     wait = int(check.wait_seconds)
     message = f"The limit of {limit} leaves no room for this request. Try again in {_duration(wait)}."
+    return _with_wait("rate_limit_exceeded", message, headers, wait)
+
+
+def refusal_for_overrun(scope: LimitScope, size: int, reset_seconds: int, currency: str) -> Refusal:
+    """The error that ends an open request."""
+    message = (
+        f"This request was ended, because the limit of {_describe(scope, size, currency)} was passed. "
+        f"Try again in {_duration(reset_seconds)}. With `max_tokens`, room is held for the whole reply."
+    )
+    return _with_wait(LIMIT_OVERRUN, message, {}, reset_seconds)
+
+
+def _with_wait(code: str, message: str, headers: dict[str, str], wait: int) -> Refusal:
     hints = {"retry-after": str(wait)}
     if wait > LONGEST_RETRY_SECONDS:
         hints["x-should-retry"] = "false"
-        return Refusal(429, "rate_limit_exceeded", message, headers | hints, QUOTA_SPENT)
-    return Refusal(429, "rate_limit_exceeded", message, headers | hints)
+        return Refusal(429, code, message, headers | hints, QUOTA_SPENT)
+    return Refusal(429, code, message, headers | hints)
 
 
-def _describe(check: LimitCheck, currency: str) -> str:
-    scope = check.scope
-    words = [_amount(scope, check.size, currency)]
+def _describe(scope: LimitScope, size: int, currency: str) -> str:
+    words = [_amount(scope, size, currency)]
     if scope.per:
         words.append(f"per {scope.per}")
     if scope.model:

@@ -9,16 +9,16 @@ from msgspec import Struct
 from extproc.config import LiveConfig
 from extproc.domain.ledger import Period, window
 from extproc.domain.limits import CounterReading, LimitCharge, SharedCounters
-from extproc.domain.values import Outcome, Refusal, Request, Usage
+from extproc.domain.values import Refusal, Request, Usage
 from extproc.tenants.principal import Principal
-from extproc.usage.limits.checks import LimitCheck, rate_limit_headers, refusal_for
+from extproc.usage.limits.checks import LimitCheck, rate_limit_headers, refusal_for, refusal_for_overrun
 from extproc.usage.limits.counters import LATE_SECONDS, WindowCounters
+from extproc.usage.limits.reservation import Charges, LimitReservation
 from extproc.usage.limits.restorer import LimitRestorer
 from extproc.usage.limits.scopes import LimitKind, LimitScope, ScopedLimit, limits_of_caller
 
 # Takes the tenant, what was exceeded, and whether the request was refused for it.
 OnBreach = Callable[[str, LimitScope, bool], None]
-Charges = Mapping[LimitScope, LimitCharge]
 Readings = Mapping[LimitScope, CounterReading]
 
 
@@ -33,38 +33,6 @@ class LimitStatus(Struct, frozen=True, kw_only=True):
     model: str | None
     key: str | None  # None for a limit of the whole tenant
     report_only: bool
-
-
-class LimitReservation:
-    """What one admitted request holds on its counters. Only the first `settle` or `cancel` has any effect."""
-
-    def __init__(self, charges: Charges, headers: dict[str, str], shared: SharedCounters | None) -> None:
-        self.headers = headers  # for the client's reply
-        self._charges = charges
-        self._shared = shared
-        for charge in charges.values():
-            charge.counter.held += charge.amount
-
-    def settle(self, outcome: Outcome) -> None:
-        """Replaces what is held with what was used."""
-        used = {
-            "requests": int(outcome.counts_as_request),
-            "tokens": outcome.usage.total if outcome.usage else 0,
-            "spend": outcome.cost,
-            "concurrent": 0,
-        }
-        for scope, charge in self._charges.items():
-            if scope.covers(outcome.request.model, outcome.model):
-                charge.counter.local_total += used[scope.kind]
-        self.cancel()
-
-    def cancel(self) -> None:
-        """Gives back all that is held, as for a request that moves to another target."""
-        for charge in self._charges.values():
-            charge.counter.held -= charge.amount
-        if self._shared:
-            self._shared.publish(charge.counter for charge in self._charges.values())
-        self._charges = {}
 
 
 class Limiter:
@@ -137,6 +105,12 @@ class Limiter:
         if self._shared and charges:
             return await self._decide_with_replicas(self._shared, tenant, limits, charges, at)
         return self._decide(tenant, limits, charges, self._readings(charges, None), at)
+
+    def overrun(self, tenant: str, scope: LimitScope, size: int) -> Refusal:
+        """Counts that an open request is to be ended for a limit, and gives its error."""
+        self._on_breach(tenant, scope, True)
+        seconds_left = self._seconds_left(scope, self._counters.clock())
+        return refusal_for_overrun(scope, size, seconds_left, self._config.current.currency)
 
     async def statuses(self, principal: Principal) -> list[LimitStatus]:
         """The caller's limits, with what all replicas have used. Raises Refusal while they are unrestored."""

@@ -113,6 +113,19 @@ async def test_a_line_loses_its_own_priority_and_goes_behind_every_live_request(
         assert int(headers["x-vllm-priority"]) > int(live.upstream.headers["x-vllm-priority"])
 
 
+async def test_a_line_that_runs_past_its_limit_is_ended_and_paid_for_and_may_be_tried_again():
+    config = {"tenants": [tenant("acme", {"tokens": 500, "per": "hour"})]}
+    async with serving(stalled=True) as server, running(config, llama_on(server)) as rig:
+        line = rig.run_line(chat(), tenant="acme")
+        await server.arrivals.acquire()
+        await rig.advance(16)
+        attempt = await line
+        assert (attempt.output["response"]["status_code"], attempt.retryable) == (429, True)
+        assert ending_of(rig.only_outcome()) == ("aborted", 429, "limit_overrun")
+        assert 550 < rig.charged["tokens"] < 600
+        server.may_answer.set()
+
+
 async def test_a_line_is_never_streamed():
     async with serving() as server, running({}, llama_on(server)) as rig:
         attempt = await rig.run_line(streamed_chat())

@@ -33,13 +33,14 @@ def user(*parts):
 
 @pytest.mark.parametrize("text", [RUSSIAN, "今天早上我们在河边散步。", "ሰላም ለዓለም ", "déjà vu 🙂 "])
 def test_escapes_do_not_change_an_estimate(text):
-    assert measure(prompt=text * 3) == measure(escaped=True, prompt=text * 3)
+    assert measure(prompt=text * 3).counts == measure(escaped=True, prompt=text * 3).counts
     assert tokens(escaped=True, prompt=text * 5000) == pytest.approx(tokens(prompt=text * 5000), rel=0.15)
 
 
 def test_letters_written_as_escapes_count_as_letters():
     spelt_out = "".join(f"\\u{ord(letter):04x}" for letter in ENGLISH)
-    assert measure_prompt(fields(b'{"prompt":"%s"}' % spelt_out.encode()), False) == measure(prompt=ENGLISH)
+    escaped = measure_prompt(fields(b'{"prompt":"%s"}' % spelt_out.encode()), False)
+    assert escaped.counts == measure(prompt=ENGLISH).counts
 
 
 def test_a_sample_stands_for_all_of_a_long_prompt():

@@ -39,7 +39,7 @@ def worst_error(estimate, tenant, chats):
 
 @pytest.fixture(autouse=True)
 def seeded_samples(monkeypatch):
-    monkeypatch.setattr("os.urandom", random.Random(0).randbytes)
+    monkeypatch.setattr("extproc.formats.text_features.urandom", random.Random(0).randbytes)
 
 
 @pytest.mark.parametrize("kind", KINDS)

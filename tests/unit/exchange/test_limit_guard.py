@@ -1,0 +1,233 @@
+"""Requests stay near a limit even where their holds were too small."""
+
+import json
+import random
+
+import pytest
+
+from testkit.chat import (
+    JSON,
+    KEY,
+    PROMPT_ESTIMATE,
+    chat,
+    completion,
+    encode,
+    ending_of,
+    error_of,
+    length_of,
+    stream_error_of,
+    token,
+    tokens_of,
+)
+from testkit.simulated_envoy import BUFFERED, DUPLEX
+from testkit.stream import POD, running
+from testkit.tenants import signed, tenant
+from testkit.token_counts import token_counter
+
+LIMIT = 10_000
+SPEED = 30  # tokens a second, of a model that has not been timed
+CONSONANTS = "".join(random.Random(0).choices("bcdfghlmnprstwxy", k=800))
+PROSE = "The keeper of the lighthouse lit the lamp, and then he waited for the ships. " * 12
+
+
+def limited(**limit):
+    limit = limit or {"tokens": LIMIT}
+    return {
+        "tenants": [tenant("acme", {"per": "day", **limit}), tenant("other", {"per": "day", **limit})],
+        "prices": [{"model": "llama", "input": 1, "output": 1}],
+    }
+
+
+def saying(text, **fields):
+    return chat(messages=[{"role": "user", "content": text}], **fields)
+
+
+async def send(rig, body, key=KEY, modes=(), **first):
+    envoy = rig.open(*modes)
+    await envoy.request(body, key, **first)
+    return envoy
+
+
+async def burst(rig, body, count=50, **options):
+    """Gives those that were admitted, once none waits."""
+    clients = [await send(rig, body, **options) for _ in range(count)]
+    await rig.advance(0.01)
+    return [each for each in clients if each.upstream.body]
+
+
+async def generate(rig, streams, seconds):
+    """Each stream that has not been reset gets 200 tokens a second."""
+    for _ in range(int(seconds * 10)):
+        for envoy in streams:
+            if not envoy.closed:
+                await envoy.response_body(token() * 20)
+        await rig.advance(0.1)
+
+
+async def work(rig, seconds):
+    for _ in range(int(seconds)):
+        await rig.advance(1)
+        rig.read_steps(POD, SPEED, is_step_a_token=False)
+
+
+async def open_streams(rig, count, **fields):
+    streams = await burst(rig, chat(stream=True, **fields), count)
+    for envoy in streams:
+        await envoy.response_headers()
+    return streams
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [({"tokens": LIMIT}, "10000 tokens per day"), ({"spend": 0.01}, "0.01 usd per day")]
+)
+async def test_streams_that_outgrow_their_holds_are_ended_once_the_limit_is_clearly_passed(limit, words):
+    async with running(limited(**limit)) as rig:
+        streams = await open_streams(rig, 50)
+        bystander = await send(rig, chat(stream=True), signed("other"))
+        await generate(rig, streams, 8)
+        assert {stream_error_of(each.client) for each in streams} == {"limit_overrun"}
+        assert words.encode() in streams[0].client.body
+        assert all(each.was_reset for each in streams)  # or a client could keep its pod at work
+        ended = [each for each in rig.outcomes if each.was_sent]
+        assert {ending_of(each) for each in ended} == {("aborted", 200, "limit_overrun")}
+        assert 1.1 * LIMIT < sum(each.usage.total for each in ended) < 1.2 * LIMIT
+        assert not bystander.closed
+
+
+async def test_a_stream_in_full_duplex_is_ended_too():
+    async with running(limited(tokens=500)) as rig:
+        envoy = await send(rig, chat(stream=True), modes=(BUFFERED, DUPLEX))
+        await envoy.response_headers()
+        await envoy.response_body(token() * 600)
+        await rig.advance(0.25)
+        await envoy.response_body(token())
+        assert (stream_error_of(envoy.client), envoy.client.ended) == ("limit_overrun", True)
+
+
+@pytest.mark.parametrize("requests", [{}, {"deadlineSeconds": 3600}], ids=["no deadline", "deadline"])
+async def test_unstreamed_requests_are_ended_by_the_time_that_they_have_run(requests):
+    async with running(limited() | {"requests": requests}) as rig:
+        clients = await burst(rig, chat())
+        await work(rig, 45)
+        assert {error_of(each.client) for each in clients} == {(429, "limit_overrun")}
+        assert clients[0].client.headers["x-should-retry"] == "false"
+        assert 1.1 * LIMIT < rig.charged["tokens"] < 1.2 * LIMIT
+        assert rig.held == {}
+
+
+async def test_a_stream_that_is_silent_while_its_pod_works_is_ended_by_failing_its_call():
+    async with running(limited(tokens=1000)) as rig:
+        [envoy] = await open_streams(rig, 1)
+        await envoy.response_body(token())
+        await work(rig, 40)
+        assert envoy.closed == "INTERNAL"
+        assert ending_of(rig.only_outcome()) == ("aborted", 200, "limit_overrun")
+
+
+async def test_a_request_that_waits_in_our_queue_is_not_sent_once_the_limit_is_passed():
+    async with running(limited(tokens=3000) | {"admission": {"maxRequestsPerEndpoint": 1}}) as rig:
+        streams = await open_streams(rig, 1)
+        waiting = await send(rig, chat(max_tokens=1000))
+        await generate(rig, streams, 18)
+        assert (error_of(waiting.client), waiting.upstream.body) == ((429, "limit_overrun"), b"")
+
+
+async def test_a_reply_may_outgrow_its_hold_while_its_tenant_is_within_the_limit_whatever_others_hold():
+    async with running(limited()) as rig:
+        streams = await open_streams(rig, 1)
+        await send(rig, chat(stream=True, max_tokens=8000))
+        await generate(rig, streams, 30)
+        assert b"error" not in streams[0].client.body
+        assert rig.outcomes == []
+
+
+async def test_a_report_only_limit_ends_nothing():
+    async with running(limited(tokens=100, reportOnly=True)) as rig:
+        await generate(rig, await open_streams(rig, 1), 3)
+        assert rig.outcomes == []
+
+
+async def test_what_a_reply_has_used_beyond_its_hold_keeps_new_requests_out():
+    async with running(limited(tokens=3000)) as rig:
+        await generate(rig, await open_streams(rig, 1), 12)
+        assert (await send(rig, chat(max_tokens=600))).client.status == 429
+
+
+async def test_a_tenants_long_replies_raise_its_own_holds_so_that_fewer_begin_and_those_finish():
+    long_reply = encode({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 5000}})
+    async with running(limited(tokens=100_000)) as rig:
+        for _ in range(15):
+            await (await send(rig, chat())).respond([long_reply], JSON | length_of(long_reply))
+        assert len(await burst(rig, chat())) == 5
+        before = rig.held["reserved"]
+        await send(rig, chat(), signed("other"))
+        assert rig.held["reserved"] - before == PROMPT_ESTIMATE + 1024
+
+
+async def test_a_burst_of_text_made_to_fool_the_estimate_stays_near_the_limit():
+    async with running(limited()) as rig:
+        rig.tokenizer = token_counter()
+        admitted = await burst(rig, saying(CONSONANTS, max_tokens=1))
+        assert 0.85 * LIMIT < len(admitted) * rig.tokenizer(CONSONANTS) < 1.15 * LIMIT
+
+
+async def test_a_burst_of_prose_that_fits_is_admitted_at_once():
+    async with running(limited(tokens=14_000)) as rig:
+        rig.tokenizer = token_counter()
+        assert len(await burst(rig, saying(PROSE, max_tokens=1))) == 50
+
+
+async def test_far_from_a_limit_no_pod_is_asked_to_count():
+    asked = []
+    async with running(limited(tokens=10**6)) as rig:
+        rig.tokenizer = asked.append
+        for envoy in await burst(rig, saying(PROSE, max_tokens=1)):
+            await envoy.respond([completion()], JSON | length_of(completion()))
+        assert (len(rig.outcomes), asked) == (50, [])
+
+
+async def test_where_no_pod_can_count_requests_wait_for_reports_but_are_not_refused():
+    async with running(limited(tokens=14_000)) as rig:
+        rig.tokenizer = lambda text: None
+        clients = [await send(rig, saying(PROSE, max_tokens=1)) for _ in range(50)]
+        await rig.advance(1)
+        assert 10 < sum(bool(each.upstream.body) for each in clients) < 25
+        await rig.advance(3.1)
+        assert all(each.upstream.body for each in clients)
+
+
+@pytest.mark.parametrize("repeats", [1, 200], ids=["short", "sampled"])
+@pytest.mark.parametrize(
+    "text",
+    [CONSONANTS, " \t \r" * 200, "".join(map(chr, range(0x3400, 0x3500))), "\\\b\x01" * 200],
+    ids=["consonants", "white space", "rare ideographs", "escapes"],
+)
+async def test_an_abandoned_prompt_is_billed_by_its_pods_tokenizer(text, repeats):
+    body = encode({"model": "llama", "input": text * repeats, "stream": True})
+    async with running(limited(tokens=10**7)) as rig:
+        rig.tokenizer = token_counter()
+        envoy = await send(rig, body, path="/v1/responses")
+        await envoy.hang_up()
+        outcome = rig.only_outcome()
+        assert tokens_of(outcome) == (pytest.approx(rig.tokenizer(text * repeats), rel=0.15), 0, "estimated")
+        assert rig.charged == {"tokens": outcome.usage.input}
+        assert outcome.cost == 1000 * outcome.usage.input
+
+
+async def test_a_reply_without_counts_is_billed_by_its_pods_tokenizer():
+    async with running(limited()) as rig:
+        rig.tokenizer = token_counter()
+        body = encode({"model": "llama", "input": CONSONANTS, "encoding_format": "bytes_only"})
+        envoy = await send(rig, body, path="/v1/embeddings")
+        await envoy.respond([b"\x01\x02\x03\x04"], {"content-type": "application/octet-stream"})
+        assert tokens_of(rig.only_outcome()) == (rig.tokenizer(CONSONANTS), 0, "estimated")
+
+
+async def test_a_pod_is_given_the_text_without_the_json_around_it():
+    asked = []
+    text = 'A "quote", a \\ and é😀\n'
+    async with running(limited()) as rig:
+        rig.tokenizer = asked.append
+        body = json.dumps({"model": "llama", "messages": [{"role": "user", "content": text}]}).encode()
+        await (await send(rig, body)).hang_up()
+        assert asked == [text]
