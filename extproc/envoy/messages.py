@@ -33,11 +33,15 @@ _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 
 def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
     """By lower-case name, with repeated ones joined by commas."""
-    headers: dict[str, str] = {}
-    for header in message.headers.headers[:]:  # a slice is quicker than protobuf's iterator
-        name = header.key.lower()
-        value = (header.raw_value or header.value).decode("utf-8", "replace")
-        headers[name] = f"{headers[name]},{value}" if name in headers else value
+    pairs = [
+        (header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace"))
+        for header in message.headers.headers[:]  # a slice is quicker than protobuf's iterator
+    ]
+    headers = dict(pairs)
+    if len(headers) < len(pairs):
+        headers = {}
+        for name, value in pairs:
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 
 

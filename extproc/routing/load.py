@@ -56,14 +56,15 @@ class LoadTracker:
     def open(self, request: RoutingRequest, pod: str, rank: int | None = None) -> OpenRequest:
         server = of_rank(pod, rank)
         prefix = request.prefix()
-        matched = self._index.open(prefix, server)
+        matched = self._index.open(prefix, server) if prefix.blocks else 0
         uncached = 0 if request.is_prefilled else request.prompt_tokens - prefix.tokens_in(matched)
         opened = OpenRequest(request, server, self._clock(), matched, uncached, rank=rank)
         if rank is not None:
             opened.on_pod = OpenRequest(request, pod, opened.placed_at, matched, uncached)
             self.states[pod].open(opened.on_pod, next(self._turns))
         self.states[server].open(opened, next(self._turns))
-        self.conversations.open(opened)
+        if prefix.blocks:
+            self.conversations.open(opened)
         self._outliers.record_open(opened.on_pod or opened)
         return opened
 
@@ -79,17 +80,12 @@ class LoadTracker:
     ) -> None:
         """`usage` is the server's own count, if it gave one."""
         now = self._clock()
-        prefix = opened.request.prefix()
         state = self.states[opened.server]
         state.close(opened, now)
-        self._index.close(prefix)
-        is_cached = opened.has_started or verdict not in PROMPT_UNREAD
-        self.conversations.close(opened, now, is_cached=is_cached)
-        if usage:
-            self._index.correct(opened, usage)
-        if not is_cached:
-            self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
-        self._index.trim(opened.server)
+        if opened.request.prefix().blocks:
+            self._close_in_index(opened, verdict, usage, now)
+        elif usage:  # its prompt is too short to have a block
+            self._index.add_output(opened.server, usage.output)
         if opened.on_pod:
             opened = opened.on_pod
             state = self.states[opened.server]
@@ -154,6 +150,17 @@ class LoadTracker:
                 self.conversations.forget(server)
                 self._index.forget(server)
                 self._outliers.forget(server)
+
+    def _close_in_index(self, opened: OpenRequest, verdict: Verdict, usage: Usage | None, now: float) -> None:
+        prefix = opened.request.prefix()
+        self._index.close(prefix)
+        is_cached = opened.has_started or verdict not in PROMPT_UNREAD
+        self.conversations.close(opened, now, is_cached=is_cached)
+        if usage:
+            self._index.correct(opened, usage)
+        if not is_cached:
+            self._index.caches[opened.server].remove(prefix.blocks[opened.matched_blocks :])
+        self._index.trim(opened.server)
 
     def _start_ramps(self) -> None:
         """Ramps up each server that begins to serve in a pool that is already at work."""

@@ -48,13 +48,18 @@ class PrefixCache:
         self.blocks.update(zip(reversed(prefix.blocks), reversed(sizes), strict=True))
         self.tokens += sum(sizes)
 
-    def add_output(self, tokens: int) -> None:
-        """Counts generated tokens, which push prompts out of the cache though no hash names them."""
+    def add_output(self, tokens: int) -> bool:
+        """Counts generated tokens, which push prompts out of the cache though no hash names them.
+
+        Says whether they have been entered. Until there are enough, they only add up.
+        """
         self._output_tokens += tokens
-        if self._output_tokens * OUTPUT_LUMPS >= self.size.tokens:
-            self.blocks[randbits(64)] = self._output_tokens
-            self.tokens += self._output_tokens
-            self._output_tokens = 0
+        if self._output_tokens * OUTPUT_LUMPS < self.size.tokens:
+            return False
+        self.blocks[randbits(64)] = self._output_tokens
+        self.tokens += self._output_tokens
+        self._output_tokens = 0
+        return True
 
     def add_as_oldest(self, blocks: dict[int, int]) -> None:
         unknown = {block: tokens for block, tokens in blocks.items() if block not in self.blocks}
@@ -128,8 +133,6 @@ class PrefixIndex:
 
     def open(self, prefix: Prefix, server: str) -> int:
         """Enters the prompt of a request that is sent to a server. Gives the blocks that it had before."""
-        if not prefix.blocks:
-            return 0
         matched = self.match(prefix, server)
         self.caches[server].add(prefix)
         self.open_requests_by_block.update(prefix.blocks)
@@ -138,10 +141,11 @@ class PrefixIndex:
     def close(self, prefix: Prefix) -> None:
         """Notes that a request has ended. Its prompt stays cached."""
         counts = self.open_requests_by_block
-        for block in prefix.blocks:
-            count = counts.pop(block)
-            if count > 1:
-                counts[block] = count - 1
+        before = list(map(counts.pop, prefix.blocks))
+        for block, count in zip(prefix.blocks, before, strict=True):
+            if count == 1:  # no other request has this block, and so none has those after it
+                break
+            counts[block] = count - 1
 
     def correct(self, opened: OpenRequest, usage: Usage) -> None:
         """Takes a server's own counts of a request: its prompt's size, its output and its cache hits."""
@@ -149,12 +153,12 @@ class PrefixIndex:
         prefix = request.prefix()
         cache = self.caches[opened.server]
         scale = usage.input / max(1, request.prompt_tokens)
-        if prefix.blocks and abs(scale - 1) > SIZE_TOLERANCE:
+        if abs(scale - 1) > SIZE_TOLERANCE:
             prefix = Prefix(prefix.blocks, prefix.tokens_per_byte * scale)
             cache.add(prefix)
         cache.add_output(usage.output)
         # Behind a long queue, a prompt may have been evicted after it was matched.
-        if usage.cached_input is None or not prefix.blocks or opened.tokens_ahead * 4 > cache.size.tokens:
+        if usage.cached_input is None or opened.tokens_ahead * 4 > cache.size.tokens:
             return
         surplus = min(usage.cached_input, usage.input) - prefix.tokens_in(opened.matched_blocks)
         if abs(surplus) < HIT_TOLERANCE * usage.input + HIT_TOLERANCE_TOKENS:
@@ -163,6 +167,10 @@ class PrefixIndex:
             cache.size.grow(surplus, prefix.blocks[opened.matched_blocks :], cache.tokens)
         else:
             cache.size.shrink(-surplus, cache.tokens)
+
+    def add_output(self, server: str, tokens: int) -> None:
+        if self.caches[server].add_output(tokens):
+            self.trim(server)
 
     def trim(self, server: str) -> None:
         """Cuts a server's part down to the size of its cache.
