@@ -70,6 +70,8 @@ COLUMNS = {
     "envoy_cpu": ("Envoy CPU µs", 1e6),
     "all_cpu": ("together µs", 1e6),
     "stall": ("longest gap ms", 1e3),
+    "own_stall": ("own part ms", 1e3),
+    "envoy_stall": ("Envoy's ms", 1e3),
     "p50": ("p50 µs", 1e6),
     "p99": ("p99 µs", 1e6),
     "base_memory": ("MB at rest", 1e-6),

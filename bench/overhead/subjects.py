@@ -24,6 +24,7 @@ NGHTTP2 = "nghttp2"  # llm-extproc on that transport
 LARGER_CHUNKS = "nghttp2-8"  # the same, with 8 tokens in a chunk
 AGEING = "ageing"  # llm-extproc with `grpc.maxConnectionAgeSeconds`
 ALIAS = "alias"
+BYPASS = "/bypass"  # a path on which Envoy does not call the processor
 
 # The subjects that are llm-extproc, and their settings. By default, a busy one asks for larger chunks.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -42,6 +43,7 @@ class Subject:
     process: psutil.Process | None  # the processor, or the router
     envoy: psutil.Process | None
     tokens_per_chunk: int = 1
+    admin_address: str | None = None
 
 
 @dataclass
@@ -95,6 +97,10 @@ def _start_envoy(
     def adjust(manager: bootstrap.Json, _clusters: list[bootstrap.Json]) -> None:
         settings = processor_of(manager)
         settings["failure_mode_allow"] = False  # a bypass must not pass for speed
+        if name in SETTINGS:
+            routes = manager["route_config"]["virtual_hosts"][0]["routes"]
+            bypass = {"match": {"path": BYPASS}, **bootstrap.without_filters(bootstrap.EXT_PROC)}
+            routes.insert(0, routes[-1] | bypass)
         if name == EXTERNAL and external and external.full_duplex:
             for direction in ("request", "response"):
                 settings["processing_mode"][f"{direction}_body_mode"] = "FULL_DUPLEX_STREAMED"
@@ -107,7 +113,8 @@ def _start_envoy(
     envoy = stack.enter_context(closing(Envoy([processor], {"default": pods}, adjust)))
     tokens_per_chunk = processor.config.get("requests", {}).get("tokensPerChunk", 1)
     process = psutil.Process(pid) if pid else None
-    return Subject(envoy.address, process, psutil.Process(envoy.process.pid), tokens_per_chunk)
+    admin_address = getattr(processor, "admin_address", None)
+    return Subject(envoy.address, process, psutil.Process(envoy.process.pid), tokens_per_chunk, admin_address)
 
 
 def _start_sglang(stack: ExitStack, pods: list[str]) -> Subject:

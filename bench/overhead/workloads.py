@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from bench.overhead.pods import MODEL
-from bench.overhead.subjects import ALIAS, ENVOY, FLOOR, LARGER_CHUNKS, SGLANG, Subject
+from bench.overhead.subjects import ALIAS, BYPASS, ENVOY, FLOOR, LARGER_CHUNKS, SGLANG, Subject
 from testkit.product import client_for
 
 Figures = dict[str, float]
@@ -24,6 +24,7 @@ STREAMS, TOKENS, TOKEN_GAP_MS = 80, 150, 20
 SMALL_REQUESTS, LARGE_REQUESTS, CLIENTS = 3000, 500, 4
 LARGE_PROMPT_BYTES = 400_000  # about 100,000 tokens
 LARGEST_PROMPT_BYTES = 32 * 1024 * 1024 - 200
+BYPASSING_STREAMS = 4
 OPEN_STREAMS = 5000
 IDLE_SECONDS = 10
 
@@ -40,8 +41,9 @@ class Client:
         messages = [{"role": "user", "content": f"{prompt} {next(_serial)}"}]
         return msgspec.json.encode({"model": self.model, "messages": messages, **fields})
 
-    async def open(self, body: bytes) -> aiohttp.ClientResponse:
-        reply = await self.http.post(self._url, data=body, headers={"content-type": "application/json"})
+    async def open(self, body: bytes, path: str = "") -> aiohttp.ClientResponse:
+        url = f"http://{self.subject.address}{path}" if path else self._url
+        reply = await self.http.post(url, data=body, headers={"content-type": "application/json"})
         assert reply.status == 200, await reply.text()
         return reply
 
@@ -126,18 +128,37 @@ async def large_requests(client: Client) -> Figures:
 
 
 async def largest_request(client: Client) -> Figures:
-    """The longest gap in a stream while a request of the largest size passes, with its body edited."""
+    """The longest gap in a stream while a request of the largest size passes, with its body edited.
+
+    Envoy's part is the longest gap in streams that bypass the processor: several, since each of its workers
+    may be the one that is held up. Our own is the longest between two answers of the admin port.
+    """
     text = " ".join(_WORDS)
     body = client.body(text * (LARGEST_PROMPT_BYTES // len(text)), stream=True)
-    stream = await client.open(client.body("10000 tokens, 2 ms apart", stream=True))
+    asking = client.body("10000 tokens, 2 ms apart", stream=True)
+    stream = await client.open(asking)
+    admin_address = client.subject.admin_address
+    bypassing = [await client.open(asking, BYPASS) for _ in range(BYPASSING_STREAMS if admin_address else 0)]
     sending = asyncio.create_task(asyncio.to_thread(client.send_blocking, body))
-    arrivals = [time.perf_counter()]
-    while not sending.done() or len(arrivals) < 2:
-        await stream.content.readany()
-        arrivals.append(time.perf_counter())
+
+    async def longest_gap(arrival: Callable[[], Awaitable[object]]) -> float:
+        arrivals = [time.perf_counter()]
+        while not sending.done() or len(arrivals) < 2:
+            await arrival()
+            arrivals.append(time.perf_counter())
+        return max(later - earlier for earlier, later in pairwise(arrivals))
+
+    async def ask_admin() -> None:
+        await asyncio.sleep(0.002)
+        await (await client.http.get(f"http://{admin_address}/healthz")).read()
+
+    watched = [stream.content.readany, *[ask_admin] * bool(admin_address)]
+    watched += [each.content.readany for each in bypassing]
+    stall, *parts = await asyncio.gather(*map(longest_gap, watched))
     await sending
-    stream.close()
-    return {"stall": max(later - earlier for earlier, later in pairwise(arrivals))}
+    for each in (stream, *bypassing):
+        each.close()
+    return {"stall": stall} | ({"own_stall": parts[0], "envoy_stall": max(parts[1:])} if parts else {})
 
 
 async def idle(client: Client) -> Figures:

@@ -9,6 +9,7 @@ from extproc.envoy import messages
 from extproc.envoy.call import Answer, Call, Replies
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import Deadline
+from extproc.exchange.large_bodies import LARGE_BODY_BYTES, let_others_run
 
 _parse = ProcessingRequest.FromString
 # Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
@@ -73,6 +74,8 @@ class Channel:
         """Sends the replies to the last message, and gives the next. None is the stream's end."""
         if deadline is None and self._next is None:
             data = await self._call.write_and_read(replies)
+            if data and len(data) > LARGE_BODY_BYTES:
+                await let_others_run()
             return None if data is None else _parse(data)
         await self._call.write(replies)
         reading = self._next or self._read()
@@ -150,6 +153,8 @@ class Channel:
 
     async def _read(self) -> ProcessingRequest | None:
         data = await self._call.read()
+        if data and len(data) > LARGE_BODY_BYTES:
+            await let_others_run()
         return None if data is None else _parse(data)
 
     def _put_back(self, message: ProcessingRequest | None) -> None:

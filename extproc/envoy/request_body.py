@@ -1,19 +1,8 @@
 """A request's body as it arrives."""
 
-import asyncio
-
-from extproc.config.tuning import MIB
 from extproc.domain.values import Refusal
 from extproc.envoy.body_budget import BodyBudget
-
-# Each pass over a body of this size takes a millisecond or more.
-LARGE_BODY_BYTES = 2 * MIB
-
-
-async def let_others_run() -> None:
-    """For as many turns of the loop as a chunk needs to be read, answered and written."""
-    for _ in range(4):
-        await asyncio.sleep(0)
+from extproc.exchange.large_bodies import LARGE_BODY_BYTES
 
 
 class RequestBody:

@@ -12,9 +12,10 @@ import structlog
 from extproc.envoy import messages
 from extproc.envoy.call import Replies
 from extproc.envoy.channel import Channel
-from extproc.envoy.request_body import RequestBody, let_others_run
+from extproc.envoy.request_body import RequestBody
 from extproc.exchange.ending import Deadline
 from extproc.exchange.forwarding import Forward
+from extproc.exchange.large_bodies import let_others_run
 
 log = structlog.get_logger()
 

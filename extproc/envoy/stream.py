@@ -13,11 +13,12 @@ from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, 
 from extproc.envoy.call import Call, Replies
 from extproc.envoy.channel import SLICE_BYTES, Channel, RequestOver
 from extproc.envoy.path_prefix import split_prefix, with_prefix
-from extproc.envoy.request_body import RequestBody, let_others_run
+from extproc.envoy.request_body import RequestBody
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import DEADLINE_EXCEEDED
 from extproc.exchange.exchange import RESPONDING, Mode, Phase
 from extproc.exchange.headers import content_length
+from extproc.exchange.large_bodies import let_others_run
 from extproc.exchange.pipeline import LocalReply, RequestPipeline
 from extproc.exchange.route import RouteTarget
 from extproc.tenants.directory import TenantDirectory
@@ -115,6 +116,8 @@ class Stream:
             await let_others_run()
         replies = self._request.forward(with_prefix(decision, self._path_prefix))
         if self._body.reserved_bytes and not self._request.holds_body:
+            if self._body.is_large:
+                await let_others_run()
             await self._channel.send(replies)  # a large body counts against the budget until it has left
             self._body.release()
         return replies

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from extproc.exchange import checks
 from extproc.exchange.exchange import Exchange, Mode
+from extproc.exchange.large_bodies import let_others_run
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.providers import headers_for_provider
 from extproc.exchange.rewriting import (
@@ -16,6 +17,7 @@ from extproc.exchange.rewriting import (
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.catalog import Catalog, upstream_name
 from extproc.fleet.engines import HOSTED, Engine, engine_named
+from extproc.formats.hollow_body import HollowBody
 from extproc.formats.jsonbytes import InvalidJson
 
 
@@ -50,6 +52,22 @@ class Forwarder:
         headers = _fit_headers(exchange, target, engine)
         exchange.mark_forwarded()
         return Forward(headers, body)
+
+    async def forward_large(
+        self, exchange: Exchange, body: bytes, target: RouteTarget, response_is_editable: bool
+    ) -> Forward:
+        """Like `forward`, but the prompt is copied only once, and in a turn of its own."""
+        if not exchange.parsed.prompt or exchange.parsed.form_parts:
+            return self.forward(exchange, body, target, response_is_editable)
+        edited_keys = {path[0] for path in exchange.screening.dropped_fields}
+        try:
+            hollow = HollowBody(body, set(exchange.api.dialect.prompt_keys) - edited_keys)
+        except InvalidJson:  # it may need no edit
+            return self.forward(exchange, body, target, response_is_editable)
+        forward = self.forward(exchange, hollow.shell, target, response_is_editable)
+        assert forward.body is not None
+        await let_others_run()
+        return Forward(forward.headers, hollow.fill(forward.body))
 
     def rewrite_body(self, exchange: Exchange, body: bytes, model: str, response_is_editable: bool) -> bytes:
         """Edits the body for the server that knows `model`. Raises InvalidJson if it is too irregular."""

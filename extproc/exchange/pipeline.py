@@ -15,6 +15,7 @@ from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.exchange import Exchange, Mode
 from extproc.exchange.forwarding import Forward, Forwarder
 from extproc.exchange.head import read_head
+from extproc.exchange.large_bodies import LARGE_BODY_BYTES
 from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.models import list_models
 from extproc.exchange.outcomes import OutcomeBus
@@ -120,7 +121,12 @@ class RequestPipeline:
                 subset = await source.allowed_addresses(chooser.target)
                 await self.limits.reserve(exchange, source.interrupt)
                 await self.dispatcher.admit(exchange, chooser, subset)
-        forward = self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
+        if body and len(body) > LARGE_BODY_BYTES:
+            forward = await self.forwarder.forward_large(
+                exchange, body, chooser.target, source.shows_whole_response
+            )
+        else:
+            forward = self.forwarder.forward(exchange, body, chooser.target, source.shows_whole_response)
         if self.splitter.applies_to(exchange):
             with source.while_wanted():
                 forward = await self.splitter.split(exchange, forward)

@@ -162,7 +162,7 @@ def _for_large_bodies(route: Json) -> Json:
     """The route without the buffer filter, so that the sidecar can refuse a request before its upload."""
     small = {"name": "content-length", "range_match": {"start": 0, "end": LARGE_BODY_BYTES}}
     not_small = small | {"invert_match": True, "treat_missing_header_as_empty": True}
-    return route | {"match": route["match"] | {"headers": [not_small]}, **_without_filters(BUFFER)}
+    return route | {"match": route["match"] | {"headers": [not_small]}, **without_filters(BUFFER)}
 
 
 def _under_prefix(route: Json, prefix: str) -> Json:
@@ -172,7 +172,7 @@ def _under_prefix(route: Json, prefix: str) -> Json:
     return route | {"match": match, "route": route["route"] | {"regex_rewrite": rewrite}}
 
 
-def _without_filters(*filters: str) -> Json:
+def without_filters(*filters: str) -> Json:
     return {
         "typed_per_filter_config": dict.fromkeys(
             filters, _typed("config.route.v3.FilterConfig", disabled=True)
@@ -234,7 +234,7 @@ def _api_route(match: Json, **action: Any) -> Json:
     return {
         "match": match,
         "route": {"cluster": "extproc-api", "timeout": "0s", **action},
-        **_without_filters(EXT_PROC, BUFFER),
+        **without_filters(EXT_PROC, BUFFER),
     }
 
 

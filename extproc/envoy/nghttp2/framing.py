@@ -2,6 +2,7 @@
 
 import struct
 from enum import IntEnum
+from io import BytesIO
 
 from extproc.config.tuning import MIB
 
@@ -33,12 +34,12 @@ def prefix_of(message: bytes) -> bytes:
 class Deframer:
     """Finds the messages in bytes that are cut anywhere. It holds only what has arrived."""
 
-    __slots__ = ("_missing", "_pieces", "_prefix")
+    __slots__ = ("_message", "_missing", "_prefix")
 
     def __init__(self) -> None:
         self._prefix = b""  # the start of one that was cut
-        self._pieces: list[bytes] = []
-        self._missing = 0  # of the message whose pieces those are
+        self._message = BytesIO()  # likewise. It grows in place, so that no large one is copied at once
+        self._missing = 0  # of that message
 
     @property
     def is_inside_message(self) -> bool:
@@ -56,12 +57,12 @@ class Deframer:
         at = 0
         if self._missing:
             at = self._missing
-            self._pieces.append(data[:at])
+            self._message.write(data[:at])
             self._missing = max(0, at - len(data))
             if self._missing:
                 return []
-            messages.append(b"".join(self._pieces))
-            self._pieces.clear()
+            messages.append(self._message.getvalue())
+            self._message = BytesIO()
         elif self._prefix:
             data = self._prefix + data
             self._prefix = b""
@@ -75,7 +76,7 @@ class Deframer:
             start = at + PREFIX_BYTES
             at = start + length
             if at > size:
-                self._pieces.append(data[start:])
+                self._message.write(data[start:])
                 self._missing = at - size
                 return messages
             messages.append(data[start:at])

@@ -201,3 +201,21 @@ async def test_the_loop_turns_between_the_passes_over_a_large_request():
         assert turns >= 12
         await large.catch_up()
         assert large.upstream.body == body
+
+
+@pytest.mark.parametrize(
+    "more",
+    [b"", b',"stream":true', b',"priority":-9', b',"messages":[]', b',"temperature":NaN'],
+    ids=["no more", "options", "a dropped field", "a repeated key", "not quite JSON"],
+)
+async def test_a_very_large_request_is_edited_as_a_small_one_is(more):
+    async def forwarded(text):
+        envoy = rig.open()
+        await envoy.request(b'{"messages": [{"content": "%s"}], "model": "chat"%s}' % (text, more), KEY)
+        await envoy.hang_up()
+        return envoy.upstream.body.replace(text, b"the text")
+
+    async with running(ENFORCING) as rig:
+        small = await forwarded(b"a few words")
+        assert b'"llama"' in small
+        assert await forwarded(b"a few words " * 180_000) == small
