@@ -11,6 +11,7 @@ from extproc.domain.ledger import Ledger
 from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.usage.ledger import LedgerEntryBuilder
+from extproc.usage.limits import Limiter
 from extproc.usage.recent import RecentRefusals, RecentUsage
 from extproc.web.admin import PUBLIC_PATHS
 from extproc.web.availability import while_available
@@ -25,6 +26,7 @@ from extproc.web.replies import json_page
 def add_console(
     context: AppContext,
     pipeline: RequestPipeline,
+    limiter: Limiter,
     sources: TenantSources,
     ledger: Ledger | None,
     entry_builder: LedgerEntryBuilder,
@@ -35,7 +37,7 @@ def add_console(
     context.admin.add_routes(_fleet_routes(context, pipeline.dispatcher))
     usage = _build_usage(context, ledger, entry_builder)
     scope = ProjectScope(context.tenants, sources.stored)
-    tenants = ConsoleTenantsApi(context.config, context.tenants, scope, pipeline.limiter, sources.key_use)
+    tenants = ConsoleTenantsApi(context.config, context.tenants, scope, limiter, sources.key_use)
     context.admin.add_routes(while_available([web.get("/console/usage", usage.usage), *tenants.routes()]))
 
 

@@ -74,7 +74,7 @@ class Sidecar:
         add_outcome_readers(context)
         context.lifecycle.at_stop(self._flush_outcomes)
         pipeline = build_pipeline(context, limiter, router, admission)
-        add_console(context, pipeline, tenants, ledger, entry_builder)
+        add_console(context, pipeline, limiter, tenants, ledger, entry_builder)
         add_batches(context, database, pipeline, entry_builder)
         context.api.add_routes([web.get(WEBSOCKET_PATH, refuse_websocket)])
         budget = BodyBudget(config)
