@@ -33,6 +33,7 @@ from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
+from extproc.exchange.settler import Settler
 from extproc.exchange.splitter import Splitter
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import EngineLoad, Member, RankLoad
@@ -158,6 +159,7 @@ class Rig:
             dispatcher=dispatcher,
             forwarder=Forwarder(catalog, overload),
             splitter=Splitter(SplitPlanner(self._config, self._fleet, router), http),
+            settler=Settler(billing, bus, faults),
             outcomes=bus,
             faults=faults,
         )

@@ -15,6 +15,7 @@ from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.recount import Recounter
 from extproc.exchange.resolver import Resolver
+from extproc.exchange.settler import Settler
 from extproc.fleet.tokenizer import count_tokens
 from extproc.routing.admission import Admission
 from extproc.routing.pool_demand import PoolDemand
@@ -57,6 +58,7 @@ def build_pipeline(
         dispatcher=dispatcher,
         forwarder=Forwarder(context.catalog, overload),
         splitter=build_splitter(context, router),
+        settler=Settler(billing, context.outcomes, context.faults),
         outcomes=context.outcomes,
         faults=context.faults,
     )

@@ -188,7 +188,9 @@ class DuplexResponse(ResponseMode):
     def on_body(self, chunk: bytes, end: bool) -> Replies:
         if self._has_sent_end:
             return []
-        out = self._feed(chunk, end)
+        out = None if end or self._read_ahead else self._exchange.feed_token(chunk)
+        if out is None:
+            out = self._feed(chunk, end)
         if self._replacement is not None:
             if not end:
                 return []

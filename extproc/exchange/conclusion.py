@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from extproc.domain.values import Body, OpenState, Outcome, Usage
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, Ending
@@ -81,18 +79,6 @@ def usage_so_far(exchange: "Exchange") -> Usage | None:
     if response and response.shows_work and not response.is_event_stream:
         return exchange.usage()  # the body is still arriving, and can be measured only once
     return _final_usage(exchange, CLIENT_LEFT)
-
-
-def needs_recount(exchange: "Exchange", outcome: Outcome) -> bool:
-    """Whether the outcome bills an estimate for the prompt."""
-    is_counted = exchange.response is not None and exchange.response.has_input_count
-    return outcome.usage is not None and not is_counted and exchange.config.enforcing
-
-
-def with_recount(exchange: "Exchange", outcome: Outcome, billing: Billing) -> Outcome:
-    assert outcome.usage is not None
-    usage = replace(outcome.usage, input=max(outcome.usage.input, exchange.estimate.input_tokens()))
-    return replace(outcome, usage=usage, cost=billing.cost(usage, outcome.model))
 
 
 def _ending(exchange: "Exchange") -> Ending:

@@ -20,11 +20,7 @@ from extproc.domain.values import Body, Outcome, Refusal, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
 from extproc.exchange.conclusion import (
-    conclude,
-    conclude_after_fault,
-    needs_recount,
     open_state,
-    with_recount,
 )
 from extproc.exchange.ending import DEADLINE_EXCEEDED, FIRST_TOKEN_TIMEOUT, Deadline
 from extproc.exchange.estimate import Estimate
@@ -35,6 +31,7 @@ from extproc.exchange.placement import Placement
 from extproc.exchange.providers import check_provider_status, without_key
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.screening import Screening
+from extproc.exchange.settler import Settler
 from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.errors import error_for_any_sdk
 from extproc.formats.request import ParsedRequest
@@ -83,6 +80,7 @@ class Exchange:
         clock: Callable[[], float],
         placement: Placement,
         billing: Billing,
+        settler: Settler,
         outcomes: OutcomeBus,
         faults: Faults,
     ) -> None:
@@ -91,6 +89,7 @@ class Exchange:
         self.clock = clock
         self.phase = Phase.RECEIVING
         self._billing = billing
+        self._settler = settler
         self._outcomes = outcomes
         self._faults = faults
 
@@ -118,7 +117,7 @@ class Exchange:
         self.first_token: float | None = None  # seconds after arrival
         self._is_storing = False  # the server will keep the response, whose id is still to come
         self.refusal: Refusal | None = None
-        self._outcome: Outcome | None = None
+        self._outcome: Outcome | asyncio.Future[Outcome] | None = None
 
         # For the recorder and the log.
         self._is_announced = False
@@ -319,7 +318,7 @@ class Exchange:
             self._note_first_token()
         if self._is_storing and response.parser.response_id:
             self._is_storing = False
-            self._remember_response(response)
+            self.remember_response()
         if response.has_ended:
             self._advance(Phase.ENDED)
         elif (
@@ -344,6 +343,14 @@ class Exchange:
         if self.response and self.phase is Phase.RESPONDING:
             self.response.end_unseen()
             self._advance(Phase.ENDED)
+
+    def remember_response(self) -> None:
+        """If its server keeps the response, notes where and for whom, so that follow-ups go there."""
+        if self.response and self._is_stored:
+            usage = self.response.usage()
+            tokens = usage.total if usage else 0
+            response_id = self.response.parser.response_id
+            self.placement.remember_response(response_id, self.principal.tenant, tokens, self.edits.alias)
 
     def usage(self) -> Usage | None:
         """What the response has used so far."""
@@ -385,49 +392,18 @@ class Exchange:
         self.refuse(reason)
         self.settle()
 
-    def settle(self) -> Outcome:
-        """Releases what the request holds and publishes its outcome. Only the first call counts.
-
-        An outcome with an estimated prompt is published only after a recount, which may raise it.
-        """
-        if self._outcome is not None:
-            return self._outcome
-        self._advance(Phase.SETTLED)
-        self.announce()
-        try:
-            outcome = conclude(self, self._billing)
-        except Exception:  # the lease and the reservation must be released all the same
-            self._faults.report("settle")
-            outcome = conclude_after_fault(self)
-        self._outcome = outcome
-        self._faults.contain(self._learn_from, outcome)
-        self._faults.contain(self.placement.release, outcome)
-        if self.reservation:
-            self._faults.contain(self.reservation.settle, outcome)
-        is_estimated = outcome.usage is not None and outcome.usage.source != "reported"
-        if is_estimated and needs_recount(self, outcome) and (recount := self.recount()):
-            recount.add_done_callback(partial(self._publish_recounted, outcome))
-        else:
-            self._outcomes.publish(outcome)
-        return outcome
+    def settle(self) -> None:
+        """Releases what the request holds and publishes its outcome. Only the first call counts."""
+        if self.phase is not Phase.SETTLED:
+            self._advance(Phase.SETTLED)
+            self.announce()
+            self._outcome = self._settler.settle(self)
 
     async def final_outcome(self) -> Outcome:
         """Settles, and gives the outcome as it is published."""
-        outcome = self.settle()
-        if needs_recount(self, outcome) and (recount := self.recount()):
-            await asyncio.wait([recount])
-        return self.settle()
-
-    def _publish_recounted(self, settled: Outcome, _: object) -> None:
-        self._faults.contain(self._raise_to_recount, settled)
-        self._outcomes.publish(self.settle())
-
-    def _raise_to_recount(self, settled: Outcome) -> None:
-        self._outcome = raised = with_recount(self, settled, self._billing)
-        if self.reservation and raised.usage and settled.usage:
-            self.reservation.add_to_settled(
-                raised.usage.input - settled.usage.input, raised.cost - settled.cost
-            )
+        self.settle()
+        assert self._outcome is not None
+        return self._outcome if isinstance(self._outcome, Outcome) else await asyncio.shield(self._outcome)
 
     def _advance(self, phase: Phase) -> None:
         assert phase > self.phase, f"an exchange cannot go from {self.phase.name} to {phase.name}"
@@ -451,23 +427,3 @@ class Exchange:
     @property
     def _is_stored(self) -> bool:
         return self.api.operation == "responses" and self.parsed.is_stored
-
-    def _remember_response(self, response: ResponseTracker) -> None:
-        usage = response.usage()
-        tokens = usage.total if usage else 0
-        self.placement.remember_response(
-            response.parser.response_id, self.principal.tenant, tokens, self.edits.alias
-        )
-
-    def _learn_from(self, outcome: Outcome) -> None:
-        """Tells the counters, the stored responses and the estimates what the response has shown."""
-        if self.response and self.response.problem:
-            self._faults.parse_failures[self.response.problem] += 1
-        if outcome.usage and self.forwarded_at is not None:
-            self.estimate.learn(outcome, self.clock() - self.forwarded_at)
-        if self.response is None or outcome.usage is None:
-            return
-        if self._is_stored and outcome.response_id:  # only now is its whole size known
-            self._remember_response(self.response)
-        if outcome.result == "ok" and self.forwarded_at is not None:
-            self.placement.progress.note_response(self.clock(), is_work=True)

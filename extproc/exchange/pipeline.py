@@ -23,6 +23,7 @@ from extproc.exchange.overload import OverloadGuard
 from extproc.exchange.reading import excuse_unknown_model, read_body
 from extproc.exchange.route import RouteTarget
 from extproc.exchange.screening import engine_priority, screen
+from extproc.exchange.settler import Settler
 from extproc.exchange.splitter import Splitter
 from extproc.exchange.targets import TargetChooser
 from extproc.fleet.catalog import Catalog
@@ -77,6 +78,7 @@ class RequestPipeline:
     dispatcher: Dispatcher
     forwarder: Forwarder
     splitter: Splitter
+    settler: Settler
     outcomes: OutcomeBus
     faults: Faults
 
@@ -93,6 +95,7 @@ class RequestPipeline:
             clock=self.clock,
             placement=self.dispatcher.new_placement(),
             billing=self.billing,
+            settler=self.settler,
             outcomes=self.outcomes,
             faults=self.faults,
         )

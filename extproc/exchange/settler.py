@@ -1,0 +1,83 @@
+"""The end of every exchange: what it held is released, and its outcome is published."""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from extproc.domain.values import Outcome
+from extproc.exchange.billing import Billing
+from extproc.exchange.conclusion import conclude, conclude_after_fault
+from extproc.exchange.outcomes import OutcomeBus
+from extproc.telemetry import Faults
+
+if TYPE_CHECKING:
+    from extproc.exchange.exchange import Exchange
+
+
+class Settler:
+    """Takes each step whatever became of the one before, so that a fault of ours leaks nothing."""
+
+    def __init__(self, billing: Billing, outcomes: OutcomeBus, faults: Faults) -> None:
+        self._billing = billing
+        self._outcomes = outcomes
+        self._faults = faults
+
+    def settle(self, exchange: "Exchange") -> asyncio.Future[Outcome] | Outcome:
+        """Gives the outcome. One with an estimated prompt is still to come: a recount may raise it."""
+        try:
+            outcome = conclude(exchange, self._billing)
+        except Exception:
+            self._faults.report("settle")
+            outcome = conclude_after_fault(exchange)
+        self._faults.contain(self._learn, exchange, outcome)
+        self._faults.contain(exchange.placement.release, outcome)
+        if exchange.reservation:
+            self._faults.contain(exchange.reservation.settle, outcome)
+        if _has_estimated_prompt(exchange, outcome) and (recount := exchange.recount()):
+            published: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+            recount.add_done_callback(partial(self._publish_recounted, exchange, outcome, published))
+            return published
+        self._outcomes.publish(outcome)
+        return outcome
+
+    def _learn(self, exchange: "Exchange", outcome: Outcome) -> None:
+        """Tells the counters, the stored responses and the estimates what the response has shown."""
+        response = exchange.response
+        if response and (problem := response.problem):
+            self._faults.parse_failures[problem] += 1
+        if outcome.usage is None:
+            return
+        if outcome.response_id:  # only now is its whole size known
+            exchange.remember_response()
+        if exchange.forwarded_at is not None:
+            now = exchange.clock()
+            exchange.estimate.learn(outcome, now - exchange.forwarded_at)
+            if outcome.result == "ok":
+                exchange.placement.progress.note_response(now, is_work=True)
+
+    def _publish_recounted(
+        self, exchange: "Exchange", outcome: Outcome, published: asyncio.Future[Outcome], _: object
+    ) -> None:
+        try:
+            outcome = self._raise_to_recount(exchange, outcome)
+        except Exception:
+            self._faults.report("settle")
+        self._outcomes.publish(outcome)
+        published.set_result(outcome)
+
+    def _raise_to_recount(self, exchange: "Exchange", settled: Outcome) -> Outcome:
+        assert settled.usage is not None
+        usage = replace(settled.usage, input=max(settled.usage.input, exchange.estimate.input_tokens()))
+        cost = self._billing.cost(usage, settled.model)
+        if exchange.reservation:
+            exchange.reservation.add_to_settled(usage.input - settled.usage.input, cost - settled.cost)
+        return replace(settled, usage=usage, cost=cost)
+
+
+def _has_estimated_prompt(exchange: "Exchange", outcome: Outcome) -> bool:
+    """Only when enforcing is that worth a recount."""
+    if outcome.usage is None or outcome.usage.source == "reported" or not exchange.config.enforcing:
+        return False
+    return exchange.response is None or not exchange.response.has_input_count
