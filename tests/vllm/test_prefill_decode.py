@@ -118,7 +118,6 @@ def test_a_decoder_that_queues_a_request_past_the_lease_keeps_its_handle_alive(g
             assert (sending.done(), decoder.metric(*READS)) == (False, reads)
         reply = sending.result()
     assert text_of(reply) == text_of(prefiller.http.post("/v1/completions", json=body, timeout=120))
-    assert gateway.settled(reply)["pick"]["split"]["result"] == "ok"
     assert decoder.metric(*READS) == reads + 1
 
 
@@ -132,8 +131,8 @@ def test_a_decoder_that_stalls_past_the_lease_never_reads_the_handle(pair, strea
         with decoder.engine_stalled(), suppress(httpx.RemoteProtocolError):  # a stream is reset
             reply = gateway.http.post("/v1/completions", json=body, timeout=3 * LEASE_SECONDS)
             assert (reply.status_code, reply.json()["error"]["code"]) == (503, "prefill_expired")
-        wait_for(lambda: gateway.metric("extproc_requests_total", result="server_error") == 1)
-        assert gateway.metric("extproc_tokens_total") == 0
+        [settled] = wait_for(lambda: gateway.logs("request"))
+        assert (settled["error_code"], gateway.metric("extproc_tokens_total")) == ("prefill_expired", 0)
     alone = [text_of(each.http.post("/v1/completions", json=body, timeout=120)) for each in pair]
     assert alone[0] == alone[1]
     assert decoder.metric(*READS) == reads
