@@ -93,10 +93,10 @@ def _mean(scores: Sequence[Score]) -> Score:
 def _report(scores: Scores) -> bool:
     """Prints the best rival's row and ours for each workload."""
     print(
-        "| Agents | Router | Turns a second | Against the rival | Warm wait (s) | Cold turns | Cold wait (s) "
-        "| Longest wait (s) | Refusals for 100 turns | Chat's wait (s) |"
+        "| Agents | Router | Turns a second | Against the rival | Warm wait (s) | Displaced | Cold turns "
+        "| Cold wait (s) | Longest wait (s) | Refusals for 100 turns | Chat's wait (s) |"
     )
-    print("|---" * 10 + "|")
+    print("|---" * 11 + "|")
     all_met = True
     for workload, row in scores.items():
         _, rival = max((score.turns_per_second, name) for name, score in row.items() if name not in TARGETS)
@@ -107,9 +107,10 @@ def _report(scores: Scores) -> bool:
             all_met &= met
             against = f"{ratio:.2f}{'' if met else ' MISSED'}"
             chat = f"{score.chat_wait:.2f}" if score.chat_wait else ""
+            displaced = f"{score.displaced:.1%}" if score.displaced else ""
             print(
                 f"| {workload} | {name} | {score.turns_per_second:.2f} | {against} "
-                f"| {score.warm_wait:.2f} | {score.cold_share:.0%} | {score.cold_wait:.0f} "
+                f"| {score.warm_wait:.1f} | {displaced} | {score.cold_share:.0%} | {score.cold_wait:.0f} "
                 f"| {score.longest_wait:.0f} | {score.refusals:.1f} | {chat} |"
             )
     return all_met

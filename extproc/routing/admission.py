@@ -123,8 +123,11 @@ class Admission:
         return ticket.is_cold and self._config.current.admission.protect_cache
 
     def _is_held(self, ticket: Ticket, endpoints: Sequence[Endpoint]) -> bool:
-        """Whether it must wait for room in a cache."""
-        return self._is_protected(ticket) and not self._cache_room.has_room(ticket.request, endpoints)
+        """Whether it must wait for room in a cache. So that none starves, overdue turns go one by one."""
+        if not self._is_protected(ticket) or self._cache_room.has_room(ticket.request, endpoints):
+            return False
+        is_overdue = ticket.request.priority >= 0 and self._refused.is_overdue(ticket)
+        return not (is_overdue and self._cache_room.can_overflow(ticket.request, endpoints))
 
     def _decide_due(self) -> None:
         """Decides the tickets whose turn has come."""
@@ -201,10 +204,7 @@ class Admission:
             self._decide(ticket, endpoints)
 
     def _end_hold(self, ticket: Ticket, endpoints: Sequence[Endpoint], bound: str) -> None:
-        """Refuses a cold turn. So that none starves, one that has waited often enough is sent instead."""
-        if bound == "time" and ticket.request.priority >= 0 and self._refused.is_last_wait(ticket):
-            self._decide(ticket, endpoints)
-            return
+        """Refuses a cold turn, and remembers it for its retry."""
         self._refused.add(ticket, has_waited_in_full=bound == "time")
         self._cache_room.count_shortage(endpoints, "refused")
         message = "No server for this model has room in its cache for this conversation."

@@ -4,18 +4,17 @@ Spread evenly, conversations that outgrow the fleet make every server thrash. So
 warm or has room, and those with no such place share a few servers.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from extproc.config import LiveConfig
 from extproc.fleet.endpoint import Endpoint
+from extproc.routing.conversations import FULL_SHARE
 from extproc.routing.load import LoadTracker
 from extproc.routing.prefix_index import PrefixIndex
 from extproc.routing.request import RoutingRequest
 
-# A server takes more conversations until they fill this share of its cache. The rest is for their growth,
-# their output and one-shot requests.
-FULL_SHARE = 0.7
 # A turn is cold on a server that lacks this share of the turn before it.
 COLD_SHARE = 0.25
 # A conversation under both of these is quicker to compute again than to wait for.
@@ -25,6 +24,8 @@ CHEAP_SHARE_OF_CACHE = 0.02
 # cache holds, up to this share of the servers.
 OVERFLOW_DEPTH = 2
 OVERFLOW_SHARE_OF_SERVERS = 0.25
+# An overdue turn waits for such a server to read what it has, but for no longer than this after the last one.
+MAX_OVERFLOW_GAP_SECONDS = 10
 
 
 class CacheRoom:
@@ -39,6 +40,7 @@ class CacheRoom:
         self._conversations = load.conversations
         self._index = index
         self._clock = clock
+        self._overflowed_at: dict[str, float] = {}  # by pool
 
     def is_cold(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> bool:
         """Whether this is a turn that no candidate has cached, at a time when that may matter."""
@@ -50,6 +52,14 @@ class CacheRoom:
     def has_room(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> bool:
         """Whether any candidate can cache this turn beside its live conversations."""
         return any(self._fits(request, server) for server in self._servers_in_service(request, candidates))
+
+    def can_overflow(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> bool:
+        """Whether a turn with no room can be sent now, and leave no queue for warm turns to stand in."""
+        now = self._clock()
+        if now - self._overflowed_at.get(candidates[0].pool, -math.inf) > MAX_OVERFLOW_GAP_SECONDS:
+            return True
+        overflow = self._overflow_among(self._servers_in_service(request, candidates))
+        return any(self._states[each].prefill.pending_tokens(now) < CHEAP_TOKENS for each in overflow)
 
     def servers_to_avoid(self, request: RoutingRequest, candidates: Sequence[Endpoint]) -> Collection[str]:
         """For a request that is being placed: the servers on which it would evict live conversations."""
@@ -64,6 +74,7 @@ class CacheRoom:
         crowded = set(full).difference(self._warm_among(request, full))
         if servers and len(crowded) == len(servers):
             self.count_shortage(candidates, "confined")
+            self._overflowed_at[candidates[0].pool] = self._clock()
             crowded.difference_update(self._overflow_among(servers))
         return crowded
 

@@ -25,6 +25,9 @@ PAUSE_WEIGHT = 0.02
 
 # Below this share of its cache, a server has room for a conversation of any size.
 ROOMY_SHARE = 0.5
+# A server takes more conversations until they fill this share. The rest is for their growth, their output
+# and one-shot requests.
+FULL_SHARE = 0.7
 
 
 @dataclass(eq=False, slots=True)
@@ -161,7 +164,9 @@ class Conversations:
         self._note_fill(conversation.server)
 
     def _note_fill(self, server: str) -> None:
-        if self.fill(server) > ROOMY_SHARE:
-            self.filling.add(server)
-        else:
-            self.filling.discard(server)
+        fill = self.fill(server)
+        for servers, share in ((self.filling, ROOMY_SHARE), (self._index.full, FULL_SHARE)):
+            if fill > share:
+                servers.add(server)
+            else:
+                servers.discard(server)

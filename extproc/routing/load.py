@@ -156,6 +156,8 @@ class LoadTracker:
         self._index.close(prefix)
         is_cached = opened.has_started or verdict not in PROMPT_UNREAD
         self.conversations.close(opened, now, is_cached=is_cached)
+        if is_cached and opened.server in self._index.full:
+            self._index.caches[opened.server].add(prefix)
         if usage:
             self._index.correct(opened, usage)
         if not is_cached:

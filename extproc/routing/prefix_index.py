@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import islice, repeat
+from collections.abc import Container, Sequence
+from itertools import filterfalse, islice, repeat
 from secrets import randbits
 
 from extproc.domain.values import Usage
@@ -73,21 +73,22 @@ class PrefixCache:
         self.blocks = {}
         self.tokens = 0
 
-    def trim(self, max_blocks: int) -> None:
-        """Evicts the oldest blocks until both bounds hold."""
+    def trim(self, max_blocks: int, pinned: Container[int] = ()) -> None:
+        """Evicts the oldest blocks until both bounds hold. `pinned` ones go only to meet `max_blocks`."""
         excess_tokens = self.tokens - self.size.tokens
         excess_blocks = len(self.blocks) - max_blocks
         if excess_tokens <= 0 and excess_blocks <= 0:
             return
+        is_pinned = (pinned if excess_blocks <= 0 else ()).__contains__
         count = 0
-        for tokens in self.blocks.values():
+        for block in filterfalse(is_pinned, self.blocks):
             if excess_tokens <= 0:
                 break
-            excess_tokens -= tokens
+            excess_tokens -= self.blocks[block]
             count += 1
         # And a few more, because finding a dict's first entry steps over all those deleted before it.
         count = max(count, excess_blocks) + len(self.blocks) // 128
-        evicted = list(islice(self.blocks, count))
+        evicted = list(islice(filterfalse(is_pinned, self.blocks), count))
         self.remove(evicted)
         self.size.note_evicted(evicted, max_blocks)
 
@@ -98,6 +99,9 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.caches: defaultdict[str, PrefixCache] = defaultdict(PrefixCache)  # by server
         self.open_requests_by_block: Counter[int] = Counter()
+        # An engine keeps an open request's blocks, and ages them from its end. That is worth following only
+        # on these servers, whose caches are nearly full of live conversations.
+        self.full: set[str] = set()
 
     def match(self, prefix: Prefix, server: str) -> int:
         """How many of a prompt's blocks a server has."""
@@ -178,7 +182,8 @@ class PrefixIndex:
         It runs once the server has accepted a prompt, so that a rejected one evicts nothing.
         """
         cache = self.caches[server]
-        cache.trim(min(MAX_SERVER_BLOCKS, MAX_INDEX_BLOCKS // len(self.caches)))
+        pinned = self.open_requests_by_block if server in self.full else ()
+        cache.trim(min(MAX_SERVER_BLOCKS, MAX_INDEX_BLOCKS // len(self.caches)), pinned)
 
     def clear(self, pod: str) -> None:
         """Empties a server's cache, and those of its ranks."""

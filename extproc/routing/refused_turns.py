@@ -6,7 +6,7 @@ from extproc.routing.fair_queue import Ticket
 
 MAX_REMEMBERED = 4096
 # The OpenAI and Anthropic SDKs try three times by default.
-MAX_WAITS = 3
+WAITS_UNTIL_OVERDUE = 2
 
 
 @dataclass(slots=True)
@@ -26,9 +26,9 @@ class RefusedTurns:
         refused = self._turns.get(_key(ticket))
         return refused.virtual_finish if refused else None
 
-    def is_last_wait(self, ticket: Ticket) -> bool:
+    def is_overdue(self, ticket: Ticket) -> bool:
         refused = self._turns.get(_key(ticket))
-        return refused is not None and refused.full_waits + 1 >= MAX_WAITS
+        return refused is not None and refused.full_waits >= WAITS_UNTIL_OVERDUE
 
     def add(self, ticket: Ticket, has_waited_in_full: bool) -> None:
         refused = self._turns.setdefault(_key(ticket), _Refused(ticket.order[1]))

@@ -21,6 +21,8 @@ MEAN_PAUSE_SECONDS = 2
 # Turns count if they finish between these times.
 WARM_UP_SECONDS = 160
 RUN_SECONDS = 360
+WARM_SHARE = 0.75  # of the turn before
+DISPLACED_SECONDS = 10
 
 
 def coding_agents(
@@ -55,10 +57,13 @@ def _task(source: Source, system: Sequence[int]) -> Iterator[Call]:
     """20 to 40 turns, each of which adds the last reply and a tool's result to the whole history."""
     ids = list(system)
     tokens = SYSTEM_TOKENS + source.skewed(2000)
+    history = 0
     for _ in range(source.random.randint(20, 40)):
         ids = ids + source.text(tokens - len(ids) * BLOCK_TOKENS)
         output = source.skewed(150)
-        yield Call(source.random.expovariate(1 / MEAN_PAUSE_SECONDS), ids, tokens, output, is_agent=True)
+        pause = source.random.expovariate(1 / MEAN_PAUSE_SECONDS)
+        yield Call(pause, ids, tokens, output, is_agent=True, history_tokens=history)
+        history = tokens
         tokens += output + source.skewed(1000, 1)
 
 
@@ -73,10 +78,11 @@ AGENT_WORKLOADS: dict[str, Callable[[int], Workload]] = {
 
 @dataclass(frozen=True)
 class Score:
-    """Waits are for the first token, in seconds. A turn is cold unless half of its prompt was cached."""
+    """Waits are for the first token, in seconds. A turn is warm or cold by what its pod found cached."""
 
     turns_per_second: float
-    warm_wait: float  # the median
+    warm_wait: float  # the 99th percentile
+    displaced: float  # the share of turns that some pod had cached on arrival, and that waited long
     cold_share: float
     cold_wait: float  # the median
     longest_wait: float  # of all turns, those still waiting at the end included
@@ -88,17 +94,30 @@ class Score:
         counted = [turn for turn in turns if turn.ended_at > WARM_UP_SECONDS]
         agents = [turn for turn in counted if turn.call.is_agent]
         finished = [turn for turn in agents if turn.ended_at <= RUN_SECONDS]
-        warm = [_wait(turn) for turn in finished if 2 * turn.cached_tokens >= turn.call.prompt_tokens]
-        cold = [_wait(turn) for turn in finished if 2 * turn.cached_tokens < turn.call.prompt_tokens]
+        later = [turn for turn in finished if turn.call.history_tokens]
+        warm = [_wait(turn) for turn in later if _is_warm(turn, turn.cached_tokens)]
+        cold = [_wait(turn) for turn in later if not _is_warm(turn, turn.cached_tokens)]
+        arrived_warm = [
+            _wait(turn)
+            for turn in agents
+            if turn.arrived_at > WARM_UP_SECONDS
+            and turn.cached_on_arrival
+            and _is_warm(turn, turn.cached_on_arrival)
+        ]
         return cls(
             turns_per_second=len(finished) / (RUN_SECONDS - WARM_UP_SECONDS),
-            warm_wait=statistics.median(warm or [0]),
+            warm_wait=sorted(warm)[int(0.99 * len(warm))] if warm else 0,
+            displaced=sum(wait > DISPLACED_SECONDS for wait in arrived_warm) / max(1, len(arrived_warm)),
             cold_share=len(cold) / max(1, len(finished)),
             cold_wait=statistics.median(cold or [0]),
             longest_wait=max(_wait(turn) for turn in agents),
             refusals=100 * sum(turn.refusals for turn in agents) / max(1, len(finished)),
             chat_wait=statistics.fmean([_wait(turn) for turn in counted if not turn.call.is_agent] or [0]),
         )
+
+
+def _is_warm(turn: Flight, cached_tokens: int) -> bool:
+    return cached_tokens >= WARM_SHARE * turn.call.history_tokens
 
 
 def _wait(turn: Flight) -> float:

@@ -66,9 +66,13 @@ class Engine:
     def cache_use(self) -> float:
         return self._used_tokens / self.cache_tokens
 
+    def hit_tokens(self, blocks: Sequence[int]) -> int:
+        hits = itertools.takewhile(lambda block: block in self._pinned or block in self._evictable, blocks)
+        return len(list(hits)) * BLOCK_TOKENS
+
     def transfer_seconds(self, blocks: Sequence[int], prompt_tokens: int) -> float:
         """How long it takes to fetch from a prefiller what it lacks of a prompt."""
-        return TRANSFER_SECONDS + TRANSFER_SECONDS_PER_TOKEN * (prompt_tokens - self._hit_tokens(blocks))
+        return TRANSFER_SECONDS + TRANSFER_SECONDS_PER_TOKEN * (prompt_tokens - self.hit_tokens(blocks))
 
     def submit(self, job: Job, now: float) -> None:
         self.waiting.append(job)
@@ -153,7 +157,7 @@ class Engine:
         if self.running and self._used_tokens + needed > self.cache_tokens:
             return False
         # An engine always computes the last token, to have something to sample from.
-        job.cached_tokens = min(self._hit_tokens(job.blocks), job.prompt_tokens - 1)
+        job.cached_tokens = min(self.hit_tokens(job.blocks), job.prompt_tokens - 1)
         job.computed_tokens = job.prompt_tokens - 1 if job.is_prefilled else job.cached_tokens
         for block in job.blocks:
             evictable.pop(block, None)
@@ -163,10 +167,6 @@ class Engine:
             evictable.popitem(last=False)
         self._prefilling.append(self.waiting.popleft())
         return True
-
-    def _hit_tokens(self, blocks: Sequence[int]) -> int:
-        hits = itertools.takewhile(lambda block: block in self._pinned or block in self._evictable, blocks)
-        return len(list(hits)) * BLOCK_TOKENS
 
     def _free(self, job: Job) -> None:
         self._private_tokens -= job.private_tokens

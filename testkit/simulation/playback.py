@@ -26,6 +26,7 @@ class Flight:
     first_token_at: float | None = None
     ended_at: float = math.inf
     cached_tokens: int = 0
+    cached_on_arrival: int = 0  # on any pod; known only for a turn with a history, in virtual time
     refusals: int = 0
     retry_after: Callable[[float], None] = lambda seconds: None  # for a policy that refuses it
     on_first_token: Callable[[], None] = lambda: None
@@ -121,6 +122,8 @@ class Simulation:
 
     def _arrive(self, call: Call, arrived_at: float, first_token_at: float | None = None) -> None:
         flight = Flight(call, arrived_at, first_token_at)
+        if call.history_tokens:
+            flight.cached_on_arrival = max(pod.engine.hit_tokens(call.whole_blocks) for pod in self._pods)
         self.flights.append(flight)
         route = partial(self._policy.route, flight, partial(self._send, flight))
 

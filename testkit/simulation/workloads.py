@@ -24,6 +24,7 @@ class Call:
     stream: bool = True
     follow_up: "Call | None" = None
     is_agent: bool = False
+    history_tokens: int = 0  # of an agent's turn before, which this prompt begins with
 
     @property
     def whole_blocks(self) -> Sequence[int]:

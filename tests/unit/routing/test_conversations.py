@@ -1,14 +1,17 @@
 """Conversations that outgrow the fleet's cache: where they go, and with `protectCache` how they wait."""
 
 import json
+from functools import partial
 
 import pytest
 
+from extproc.config import Config
+from extproc.config.tuning import AdmissionSettings
 from extproc.formats.request import read_request
 from testkit.routing import Rig, Wire, outcome, text, where
 from testkit.simulation.agent_workloads import RUN_SECONDS, Score, coding_agents
 from testkit.simulation.playback import Simulation
-from testkit.simulation.policies import OURS, POLICIES
+from testkit.simulation.policies import POLICIES, Production
 
 CACHE_TOKENS = 100_000
 PROTECTED = {"protectCache": True, "maxCacheWaitSeconds": 20}
@@ -168,19 +171,45 @@ def test_room_goes_by_priority_and_then_fairly_between_tenants():
     assert admitted == [3, 0, 2, 1]
 
 
+def refuse_twice(rig, *names, priority=0):
+    for _ in range(2):
+        tickets = [rig.submit(turn(name, 1), priority=priority) for name in names]
+        rig.wait(19)
+        assert not any(each.lease or each.refusal for each in tickets)
+        rig.wait(2)
+        assert all(
+            (each.refusal.status, each.refusal.headers) == (429, {"retry-after": "5"}) for each in tickets
+        )
+
+
 @pytest.mark.parametrize(("priority", "is_sent_at_last"), [(0, True), (-1, False)])
 def test_a_turn_that_waits_in_vain_gets_429_twice_and_is_then_sent(priority, is_sent_at_last):
     rig, _ = short_of_cache(**PROTECTED)
-    tickets = []
-    for _ in range(3):
-        tickets.append(rig.submit(turn("cold0", 1), priority=priority))
-        rig.wait(19)
-        assert not (tickets[-1].lease or tickets[-1].refusal)
-        rig.wait(2)
-    assert [(each.refusal.status, each.refusal.headers) for each in tickets[:2]] == [
-        (429, {"retry-after": "5"})
-    ] * 2
-    assert bool(tickets[2].lease) == is_sent_at_last
+    refuse_twice(rig, "cold0", priority=priority)
+    assert bool(rig.submit(turn("cold0", 1), priority=priority).lease) == is_sent_at_last
+
+
+def test_overdue_turns_go_one_by_one_so_that_no_queue_forms_ahead_of_a_warm_turn():
+    rig, _ = short_of_cache(**PROTECTED)
+    names = ("cold0", "cold1", "cold2")
+    refuse_twice(rig, *names)
+    tickets = [rig.submit(turn(name, 1)) for name in names]
+    assert [bool(each.lease) for each in tickets] == [True, False, False]
+    tickets[0].lease.first_token()
+    assert [bool(each.lease) for each in tickets] == [True, True, False]
+    rig.wait(11)  # a pod that is never done reading starves nobody
+    assert tickets[2].lease
+
+
+def test_a_turn_that_ran_for_long_is_still_warm_though_others_have_passed_through_the_cache():
+    rig, leases = short_of_cache("a", **PROTECTED)
+    leases[2].release(outcome())
+    leases[2] = rig.place(turn("a2", 8))
+    for number in range(5):
+        rig.serve(text(f"passing{number}", 40_000))
+    leases[0].release(outcome())
+    rig.serve(text("one more", 40_000))
+    assert rig.submit(turn("a0", 2)).lease.pick.matched_tokens > 18_000
 
 
 def test_a_retry_keeps_its_place_in_the_queue():
@@ -216,11 +245,16 @@ def test_replicas_agree_on_what_is_live_on_who_waits_and_on_where_cold_turns_go(
     assert not protected.submit(turn("cold2", 1)).lease
 
 
-def test_past_the_cache_agents_finish_twice_the_turns_of_the_best_rival():
-    workload = coding_agents(seed=1, times_the_cache=1.5)
-    rates = []
-    for name in (OURS, "LMetric"):
-        simulation = Simulation(workload, POLICIES[name], 1)
-        simulation.run(RUN_SECONDS)
-        rates.append(Score.of(simulation.flights).turns_per_second)
-    assert rates[0] > 2 * rates[1]
+def simulate(policy):
+    simulation = Simulation(coding_agents(seed=1, times_the_cache=1.5), policy, 1)
+    simulation.run(RUN_SECONDS)
+    return Score.of(simulation.flights)
+
+
+@pytest.mark.parametrize("protect_cache", [False, True])
+def test_past_the_cache_agents_finish_twice_a_rivals_turns_and_warm_ones_do_not_queue(protect_cache):
+    settings = Config(admission=AdmissionSettings(protect_cache=protect_cache))
+    ours = simulate(partial(Production, settings=settings))
+    assert ours.turns_per_second > 2 * simulate(POLICIES["LMetric"]).turns_per_second
+    assert ours.warm_wait < 5 < 60 < ours.cold_wait  # a long prompt takes up to 5 s to read
+    assert ours.displaced < 0.05
