@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 
@@ -18,6 +19,8 @@ from testkit.waiting import wait_for
 PAYER = "payer"
 PARALLEL_REQUESTS = 50
 STORY = "Tell a long story about a lighthouse."
+# Text that has about three times the tokens that its letters suggest.
+CONSONANTS = "".join(random.Random(0).choices("bcdfghlmnprstwxy", k=600))
 
 
 class BillingGateway(Up):
@@ -48,6 +51,18 @@ class BillingGateway(Up):
                 if len(seen) == events:
                     break
         return reply, seen
+
+    def read_until_reset(self, path, body, payer=PAYER):
+        """Reads a reply for as long as it can, whatever errors are in it. Gives its text."""
+        body = {"model": self.model, **body}
+        text = ""
+        with (
+            suppress(httpx.RemoteProtocolError, httpx.ReadError),
+            self.http.stream("POST", path, json=body, headers=signed(payer), timeout=300) as reply,
+        ):
+            for piece in reply.iter_text():
+                text += piece
+        return text
 
     def give_up(self, path, body, seconds, payer=PAYER):
         """Hangs up on an unstreamed request that takes longer. Gives the reply if there was one."""

@@ -2,14 +2,24 @@
 
 import pytest
 
-from testkit.billing import STORY, BillingGateway, call_every_api_with_the_sdks, is_close, messages
+from testkit.billing import (
+    CONSONANTS,
+    STORY,
+    BillingGateway,
+    call_every_api_with_the_sdks,
+    is_close,
+    messages,
+)
 from testkit.coding_agents import AGENTS
 from testkit.llama import MODEL, LlamaServer
+from testkit.tenants import tenant
+from testkit.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on legacy completions
 
 PROMPTS = ["a", "The keeper lit the lamp. " * 8]
 FOUR_TOKENS = {"max_tokens": 4, "ignore_eos": True}
+LIMITS = {"crafty": 800, "streamed": 200, "unstreamed": 200}
 # A parser that accepts no output, which makes llama.cpp quote all of it in an error.
 FAILING_PARSER = '{"parsers":[{"type":"literal","literal":"zz"}],"rules":{},"root":0}'
 
@@ -21,7 +31,8 @@ def llama(run_for_module):
 
 @pytest.fixture(scope="module")
 def gateway(run_for_module, llama):
-    return run_for_module(BillingGateway(llama, MODEL))
+    limited = [tenant(name, {"tokens": size, "per": "month"}) for name, size in LIMITS.items()]
+    return run_for_module(BillingGateway(llama, MODEL, *limited, requests={"defaultMaxTokens": 30}))
 
 
 def tokens_in(llama, *texts):
@@ -103,9 +114,28 @@ def test_output_that_llama_cpp_turns_into_an_error_is_not_free(gateway):
 def test_embeddings_without_counts_are_a_close_estimate(run):
     llama = run(LlamaServer("--embeddings", "--pooling", "mean"))
     gateway = run(BillingGateway(llama, MODEL))
-    text = PROMPTS[1] * 2
-    prompt, output, source = gateway.usage_of(gateway.post("/v1/embeddings", {"content": text}))
-    assert (is_close(prompt, tokens_in(llama, text)), output, source) == (True, 0, "estimated")
+    for text in (PROMPTS[1] * 2, CONSONANTS[:300]):
+        prompt, output, source = gateway.usage_of(gateway.post("/v1/embeddings", {"content": text}))
+        assert (is_close(prompt, tokens_in(llama, text)), output, source) == (True, 0, "estimated")
+
+
+def test_a_burst_of_text_made_to_fool_the_estimate_stays_near_its_limit(gateway):
+    body = {"prompt": CONSONANTS[:200], "max_tokens": 1}
+    lines = gateway.in_parallel(lambda: gateway.post("/v1/completions", body, "crafty"))
+    used = sum(line["usage"]["input"] + line["usage"]["output"] for line in lines if line["status"] == 200)
+    assert 0.7 < used / LIMITS["crafty"] < 1.3
+
+
+@pytest.mark.parametrize("payer", ["streamed", "unstreamed"])
+def test_a_burst_of_replies_with_no_limit_of_their_own_is_ended(gateway, llama, payer):
+    body = {"prompt": STORY, "ignore_eos": True, "stream": payer == "streamed"}
+    texts = []
+    lines = gateway.in_parallel(
+        lambda: texts.append(gateway.read_until_reset("/v1/completions", body, payer))
+    )
+    assert {line["error_code"] for line in lines} == {"rate_limit_exceeded", "limit_overrun"}
+    assert any("the limit of 200 tokens per month was passed" in text for text in texts)
+    wait_for(lambda: not any(slot["is_processing"] for slot in llama.http.get("/slots").json()))
 
 
 def test_the_official_sdks_are_refused_nothing(gateway):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from testkit.billing import STORY, BillingGateway, is_close, messages
+from testkit.billing import CONSONANTS, STORY, BillingGateway, is_close, messages
 from testkit.waiting import wait_for
 
 TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
@@ -120,7 +120,7 @@ def test_an_abandoned_stream_is_exact_where_vllm_has_running_usage(gateway, used
     assert output - 4 <= billed_output <= output < 40  # vLLM makes a few more before it hears of the hang-up
 
 
-@pytest.mark.parametrize("text", [STORY, CHINESE], ids=["English", "Chinese"])
+@pytest.mark.parametrize("text", [STORY, CHINESE, CONSONANTS], ids=["English", "Chinese", "consonants"])
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 def test_an_abandoned_stream_is_a_close_estimate_elsewhere(gateway, used, path, text):
     reply, _ = gateway.abandon(path, request_for(path, 500, text), events=20)

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 import pytest
 
-from testkit.billing import BillingGateway, is_close, messages
+from testkit.billing import CONSONANTS, BillingGateway, is_close, messages
 from testkit.texts import KINDS, excerpt
 from testkit.waiting import wait_for
 
@@ -54,8 +54,10 @@ def test_a_four_word_chat_pays_for_its_template(vllm, gateway):
 
 def test_an_unstreamed_hang_up_is_billed_by_time(vllm, gateway):
     """The bound is wide, since a CPU's speed varies with whatever else it is doing."""
-    used, _ = used_by(vllm, lambda: gateway.give_up(CHAT, {"messages": messages(), **ENDLESS}, seconds=8))
+    body = {"messages": messages(CONSONANTS[:200]), **ENDLESS}
+    used, _ = used_by(vllm, lambda: gateway.give_up(CHAT, body, seconds=12))
     usage = wait_for(lambda: [line for line in gateway.logs("request") if line["status"] == 408])[0]["usage"]
     print("unstreamed billed", usage, "used", used)
     assert usage["source"] == "estimated"
+    assert is_close(usage["input"], used[0])
     assert used[1] / 2 < usage["output"] < used[1] * 2
