@@ -124,6 +124,7 @@ class Rig:
         self._tasks = []
         self.is_batch_cancelled = False  # by its tenant, as a line's task will find when it is cancelled
         self.tokenizer = lambda text: 0  # the pods' /tokenize. This one bears out every estimate
+        self.media_tokenizer = lambda chat: 0
         self._steps = Counter()
         self._has_injected_fault = False
 
@@ -342,8 +343,10 @@ class Rig:
     async def _serve(self, context):
         await serve_stream(PublicCall(context), self._pipeline, self._budget)
 
-    async def _count_tokens(self, endpoint, model, text):
-        return self.tokenizer(text)
+    async def _count_tokens(self, endpoint, body):
+        if "messages" in body:
+            return self.media_tokenizer(body)
+        return self.tokenizer(body.get("prompt") or body["content"])
 
     def _parse(self, config):
         return parse_config(json.dumps({"pools": [self._pool], **config}).encode())

@@ -30,6 +30,8 @@ _KEPT_FROM_PROVIDERS = (
     *("x-forwarded-for", "x-forwarded-host", "x-forwarded-port", "x-forwarded-proto"),
     *("x-forwarded-client-cert", "forwarded", "x-real-ip", "cookie", "traceparent"),
 )
+# No processor may remove these headers, and a route removes only by name. So they go as a request arrives.
+_ENVOYS_PREFIX = "x-envoy-"
 # Until the request is written, nothing can have been run or billed.
 _UNSENT = ("connect-failure", "reset-before-request")
 
@@ -56,6 +58,7 @@ class EnvoyRequirements:
     stream_idle_seconds: int
     request_buffer_bytes: int
     stripped_from_clients: tuple[str, ...]
+    stripped_prefixes: tuple[str, ...]
     kept_from_providers: tuple[str, ...]
     cors_origins: tuple[str, ...]
     pools: UpstreamRequirements
@@ -90,6 +93,7 @@ class EnvoyRequirements:
             stream_idle_seconds=max(MIN_STREAM_IDLE_SECONDS, math.ceil(silence) + TIMEOUT_MARGIN_SECONDS),
             request_buffer_bytes=config.requests.max_body_bytes,
             stripped_from_clients=tuple(dict.fromkeys([*OWNED, *tenant_header])),
+            stripped_prefixes=(_ENVOYS_PREFIX,) if routed_providers(config) else (),
             kept_from_providers=tuple(dict.fromkeys([*_KEPT_FROM_PROVIDERS, *tenant_header])),
             cors_origins=config.cors.origins,
             pools=UpstreamRequirements(

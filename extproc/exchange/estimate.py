@@ -3,7 +3,6 @@
 docs/metering.md gives the rules, and their reasons.
 """
 
-import asyncio
 import math
 
 from msgspec import UNSET
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from extproc.domain.values import LIMIT_OVERRUN, Outcome, Request, Usage
 from extproc.exchange.billing import Billing
-from extproc.fleet.endpoint import Endpoint
+from extproc.exchange.prompt_count import PromptCount
 from extproc.fleet.progress import Progress
 from extproc.formats.apis import Api
 from extproc.formats.output_size import OutputSize
@@ -35,6 +34,7 @@ MAX_TOKENS_PER_MEDIA_ITEM = 16_384
 SHORT_REPLY_TOKENS = 64
 # Whisper writes at most 448 tokens for 30 seconds, so a transcript shows up a file that claims to be shorter.
 MAX_TOKENS_PER_AUDIO_SECOND = 15
+MAX_WORDS_PER_SECOND = 4  # conversation has about 2.5
 
 
 class Estimate:
@@ -52,12 +52,15 @@ class Estimate:
         self._served_model = request.served_model
         self._history_tokens = history_tokens
         self._audio_seconds = parsed.audio_seconds or UNSET
-        self._recount: asyncio.Task[None] | None = None
-        self._recounted_text: int | None = None  # tokens
-        self._is_reported = False
-        self._counted_tokens = 0  # of the whole prompt, by a recount or the server's report
+        self._count: PromptCount | None = None
+        self._reported_tokens: int | None = None
         # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
         self.prompt_tokens = self._tokens_to_hold()
+
+    @property
+    def count(self) -> PromptCount:
+        self._count = self._count or PromptCount(self._billing, self._tenant, self._model, self._parsed)
+        return self._count
 
     @property
     def is_open_ended(self) -> bool:
@@ -76,7 +79,7 @@ class Estimate:
         )
         if self._audio_seconds:
             max_tokens = min(max_tokens, self._audio_seconds * MAX_TOKENS_PER_AUDIO_SECOND)
-        input_tokens = max(self.prompt_tokens, self._counted_tokens) if self._api.billed else 0
+        input_tokens = self._at_least_counted(self.prompt_tokens) if self._api.billed else 0
         output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
 
@@ -87,10 +90,10 @@ class Estimate:
 
     def doubt(self) -> int:
         """How many more tokens the prompt could have than are held for it, at the worst."""
-        if self._is_reported or not self._api.billed:
+        if self._reported_tokens is not None or not self._api.billed:
             return 0
         size = self._parsed.size
-        text = size.text_bytes if self._recounted_text is None else 0
+        text = size.text_bytes if self._count is None or self._count.text_tokens is None else 0
         media = size.media_items * MAX_TOKENS_PER_MEDIA_ITEM
         return max(0, self._history_tokens + size.token_ids + text + media - self.prompt_tokens)
 
@@ -100,21 +103,11 @@ class Estimate:
 
     def note_reported(self, input_tokens: int) -> None:
         """The server has counted the prompt of a request that is still open."""
-        self._is_reported = True
-        self._counted_tokens = input_tokens
-
-    def recount(self, endpoint: Endpoint | None) -> asyncio.Task[None] | None:
-        """Has a pod count the prompt's sample, once. Gives the task if that is yet to end."""
-        if self._recount is None and self._api.billed and not self._audio_seconds:
-            self._recount = self._billing.recounter.start(
-                self._tenant, self._model, endpoint, self._parsed.size.samples, self._note_recount
-            )
-        return self._recount if self._recount and not self._recount.done() else None
+        self._reported_tokens = input_tokens
 
     def input_tokens(self) -> int:
-        """A recount only ever raises it, since the rates know of more than the sample's text."""
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
-        return max(self._history_tokens + tokens, self._counted_tokens)
+        return self._at_least_counted(self._history_tokens + tokens)
 
     def output_tokens(self, output: OutputSize, may_hold_echo: bool) -> int:
         """For the text of a response, without the prompt if that was asked for and may be in it."""
@@ -148,20 +141,25 @@ class Estimate:
         output_tokens = self._capped(steps * self._parsed.choices) if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
 
-    def with_audio(self, usage: Usage) -> Usage:
+    def with_audio(self, usage: Usage, transcript: OutputSize) -> Usage:
         """Adds the recording's length, unless the server has reported that, or the tokens that are priced."""
         if not self._audio_seconds or usage.audio_seconds:
             return usage
         if usage.source == "reported" and not self._billing.is_priced_by_second(self._served_model):
             return usage
-        seconds = max(self._audio_seconds, usage.output // MAX_TOKENS_PER_AUDIO_SECOND)
+        seconds = max(
+            self._audio_seconds,
+            usage.output // MAX_TOKENS_PER_AUDIO_SECOND,
+            int(transcript.text().words / MAX_WORDS_PER_SECOND),
+        )
         return replace(usage, audio_seconds=seconds, source="estimated")
 
-    def with_silent_output(self, usage: Usage, seconds: float) -> Usage:
+    def with_silent_output(self, usage: Usage, seconds: float, observed_speed: float | None) -> Usage:
         """Adds what a stream's server generated without sending it: hidden reasoning, or a tool's call."""
         if seconds < MIN_SILENT_SECONDS or not self._api.generates_text:
             return usage
-        output = self._capped(usage.output + round(seconds * self._speed()) * self._parsed.choices)
+        speed = observed_speed or self._speed()
+        output = self._capped(usage.output + round(seconds * speed) * self._parsed.choices)
         if output <= usage.output:
             return usage
         return replace(usage, output=output, source="estimated")
@@ -190,16 +188,10 @@ class Estimate:
         tokens = self._billing.rates.tokens_to_hold(self._tenant, self._model, self._parsed.size)
         return self._history_tokens + tokens
 
-    def _note_recount(self, text_tokens: int) -> None:
-        rates = self._billing.rates
-        size = self._parsed.size
-        self._recounted_text = text_tokens
-        if not self._is_reported:
-            rest = rates.tokens_to_bill(self._tenant, self._model, size.without_text())
-            self._counted_tokens = self._history_tokens + rest + text_tokens
-        held = rates.tokens_to_hold(self._tenant, self._model, size.text_only())
-        if text_tokens > (1 + USUAL_ERROR) * held:
-            rates.learn(self._tenant, self._model, size.text_only(), held, text_tokens)
+    def _at_least_counted(self, tokens: int) -> int:
+        if self._reported_tokens is not None:
+            return max(tokens, self._reported_tokens)
+        return max(tokens, self._history_tokens + self._count.tokens()) if self._count else tokens
 
     @property
     def _generates_unseen(self) -> bool:

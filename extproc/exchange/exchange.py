@@ -233,6 +233,10 @@ class Exchange:
     def forget_prompt(self) -> None:
         """Drops our views of the body, which would keep all of it in memory for as long as the stream."""
         self.parsed.prompt = ()
+        if media := self.parsed.size.media:
+            self.parsed.size = replace(self.parsed.size, media=None)
+            if self.config.enforcing and self.api.billed and (lease := self.placement.lease):
+                self.estimate.count.keep_media(media, lease.endpoint)
 
     # The response.
 
@@ -367,10 +371,13 @@ class Exchange:
         """Brings the deadline forward to now. Whatever waits for the response must then be interrupted."""
         self.deadline = self.stopped_by = Deadline(self.clock(), reason)
 
-    def recount(self) -> asyncio.Task[None] | None:
-        """Has a pod count the prompt's sample. Gives the task if there is one to wait for."""
+    def recount_text(self) -> list[asyncio.Task[None]]:
+        """Has a pod count the prompt's sample, if none has. Gives the recounts that are yet to end."""
+        if self.placement.provider or self.parsed.audio_seconds or not self.api.billed:
+            return []
         lease = self.placement.lease
-        return self.estimate.recount(lease.endpoint if lease else None)
+        self.estimate.count.count_text(lease.endpoint if lease else None)
+        return self.estimate.count.pending()
 
     def refuse(self, refusal: Refusal) -> bytes:
         """Ends the exchange with an error of ours or of Envoy's, and gives that error's body."""
@@ -419,6 +426,8 @@ class Exchange:
         self.deadline = self.stopped_by or self._deadline_for_all()
         self.first_token = self.clock() - self.arrived_at
         self.placement.progress.note_response(self.clock(), is_work=True)
+        if self.parsed.size.media_items and self.response and self.response.has_input_count:
+            self.estimate.count.drop_media()
         if lease := self.placement.lease:
             self._faults.contain(lease.first_token)
         if prefill := self.placement.prefill:

@@ -39,4 +39,7 @@ def final_usage(
     hidden_seconds = response.seconds_of_hidden_reasoning
     if is_from_provider and response.first_text_at and "output" not in response.parser.counts():
         hidden_seconds = response.first_text_at - sent_at  # providers hide reasoning unasked
-    return estimate.with_silent_output(usage, silent_seconds + hidden_seconds)
+    seconds = silent_seconds + hidden_seconds
+    return estimate.with_silent_output(
+        usage, seconds, progress.steps_per_second(sent_at, now) if seconds else None
+    )

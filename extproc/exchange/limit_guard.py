@@ -96,7 +96,8 @@ class LimitGuard:
         """One round, which all of a tenant's waiting requests share."""
         try:
             doubted = [each for each in self._watched.get(tenant, {}).values() if each.is_doubted]
-            if recounts := [task for each in doubted if (task := _recount_if_open(each.exchange))]:
+            still_open = (each.exchange for each in doubted if each.exchange.phase < Phase.ENDED)
+            if recounts := [task for exchange in still_open for task in exchange.recount_text()]:
                 await asyncio.wait(recounts)
             else:  # only their servers' reports can tell
                 await asyncio.sleep(TICK_SECONDS)
@@ -157,7 +158,3 @@ class LimitGuard:
         exchange = watched.exchange
         if usage := usage_so_far(exchange):
             watched.reservation.note_running(usage.total, self._billing.cost(usage, exchange.model))
-
-
-def _recount_if_open(exchange: Exchange) -> asyncio.Task[None] | None:
-    return exchange.recount() if exchange.phase < Phase.ENDED else None

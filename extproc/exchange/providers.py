@@ -56,5 +56,5 @@ def without_key(provider: Provider, chunk: bytes) -> bytes:
 
 
 def _others(headers: Iterable[str], allowed: frozenset[str]) -> list[str]:
-    # Envoy lets no processor change its own headers, and removes them on the provider's route.
+    # Envoy lets no processor change its own headers, so it is told to remove them itself.
     return [name for name in headers if name not in allowed and not name.startswith((":", "x-envoy-"))]

@@ -231,7 +231,7 @@ class ResponseTracker:
             may_hold_echo = not (self.is_event_stream or parser.usage_reports)
             output_tokens = self._estimate.output_tokens(self._output, may_hold_echo)
             usage = parser.usage(self._estimate.input_tokens(), output_tokens)
-        return self._estimate.with_audio(usage)
+        return self._estimate.with_audio(usage, self._output)
 
     def _choose_decoder(self, start: bytes, end: bool) -> BodyDecoder | None:
         """Goes by the first byte, since the media type may be missing or wrong."""

@@ -35,9 +35,13 @@ class Settler:
         self._faults.contain(exchange.placement.release, outcome)
         if exchange.reservation:
             self._faults.contain(exchange.reservation.settle, outcome)
-        if _has_estimated_prompt(exchange, outcome) and (recount := exchange.recount()):
+        recounts = _start_recounts(exchange) if _has_estimated_prompt(exchange, outcome) else None
+        if exchange.parsed.size.media_items:
+            exchange.estimate.count.drop_media()
+        if recounts:
             published: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-            recount.add_done_callback(partial(self._publish_recounted, exchange, outcome, published))
+            counted = asyncio.gather(*recounts, return_exceptions=True)
+            counted.add_done_callback(partial(self._publish_recounted, exchange, outcome, published))
             return published
         self._outcomes.publish(outcome)
         return outcome
@@ -74,6 +78,12 @@ class Settler:
         if exchange.reservation:
             exchange.reservation.add_to_settled(usage.input - settled.usage.input, cost - settled.cost)
         return replace(settled, usage=usage, cost=cost)
+
+
+def _start_recounts(exchange: "Exchange") -> list[asyncio.Task[None]]:
+    if lease := exchange.placement.lease:
+        exchange.estimate.count.count_media(lease.endpoint)
+    return exchange.recount_text()
 
 
 def _has_estimated_prompt(exchange: "Exchange", outcome: Outcome) -> bool:

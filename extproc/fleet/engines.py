@@ -48,6 +48,7 @@ class Engine(Struct, frozen=True):
     handoff_dialects: tuple[str, ...] = ()
     expired_handles: str = ""  # a prefiller's counter of the handles whose lease ran out
     tokenize_field: str = ""  # the one that has the text, if it has /tokenize
+    tokenizes_media: bool = False  # that route takes a chat too, and counts its media
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
@@ -71,6 +72,7 @@ ENGINES = (
         rank_label=re.compile(rb'\bengine="(\d{1,4})"'),
         rank_dialects=("chat", "completions", "messages"),
         tokenize_field="prompt",
+        tokenizes_media=True,
         handoff="handle",
         handoff_dialects=("chat", "completions", "responses", "messages"),
         expired_handles="vllm:nixl_num_kv_expired_reqs_total",

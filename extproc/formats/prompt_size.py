@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from extproc.formats.jsonbytes import MAX_SLOW_PATH_VALUES, InvalidJson, decode
+from extproc.formats.prompt_media import PromptMedia, media_options
 from extproc.formats.text_features import SAMPLE_WINDOWS, TEXT_FEATURES, Sample, decode_pieces
 
 PROMPT_FEATURES = (*TEXT_FEATURES, "messages", "media_items", "chats", "tool_lists")
@@ -51,7 +52,9 @@ _PAYLOAD_KEYS = _MEDIA_TYPES | {"source", "file_data", "file_url"}
 _MEDIA_HINTS = frozenset(name.encode() for name in _PAYLOAD_KEYS)
 _BASE64_RUN = re.compile(rb"(?:[\w+/-]|\\[/n]){32}")
 # Media that is linked is too small for a sample to find, so prompts up to this size are searched for it.
+# So is any `input`: on Responses and embeddings, a client can have its reply and leave before the counts.
 _MAX_SEARCHED_BYTES = 48 * 1024
+_find_escaped_letter = re.compile(rb"\\u00[5-7]").search  # no encoder writes one, but it can hide a key
 _MAX_ITEMS_WALKED = 20_000
 _MIN_WINDOWS = 4
 
@@ -59,6 +62,8 @@ _STARTS_WITH_AN_ID = re.compile(rb"\[[\s\[]*\d")
 _LIST_OF_TEXTS = re.compile(rb'\[\s*["\[{]')
 _LIST_OF_STRINGS = re.compile(rb'\[\s*"')
 _LINE_BREAKS = TEXT_FEATURES.index("line_breaks")
+_SPACES = TEXT_FEATURES.index("spaces")
+_CJK = TEXT_FEATURES.index("cjk")
 _MEDIA_ITEMS = PROMPT_FEATURES.index("media_items")
 _NO_TEXT = [0.0] * len(TEXT_FEATURES)
 _TOKENS_PER_CUT = 0.7  # what a word costs more for being cut in two
@@ -83,12 +88,18 @@ class SampledField(Struct, frozen=True, gc=False):
 
 
 class PromptSize(Struct, frozen=True, gc=False):
-    """What a prompt's tokens are estimated from. It holds only a few kilobytes of the prompt."""
+    """What a prompt's tokens are estimated from. It holds only a few kilobytes of its text."""
 
     counts: list[float] = []  # by PROMPT_FEATURES; those left off the end are 0
     token_ids: int = 0
     samples: Sequence[SampledField] = ()
     text_bytes: int = 0  # and so the most tokens that its text can have
+    media: PromptMedia | None = None  # until the request is sent
+
+    @property
+    def words(self) -> float:
+        """Roughly. Two ideographs are one."""
+        return self.counts[_SPACES] + self.counts[_CJK] / 2 if self.counts else 0
 
     @property
     def media_items(self) -> int:
@@ -109,6 +120,7 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     size = sum([len(found[key]) for key in keys])
     text = _NO_TEXT
     samples = []
+    media_parts = []
     messages = text_bytes = 0.0
     media_items = token_ids = 0
     for key in keys:
@@ -122,9 +134,10 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
         if key in _VERBATIM_KEYS:
             counts = sample.count_all()
         else:
-            if _may_hold_media(value, sample) and (removed := _remove_media(value)):
+            if _may_hold_media(key, value, sample) and (removed := _remove_media(value)):
                 sample = Sample(memoryview(removed[0]), window_count)
-                media_items += removed[1] * repeats
+                media_items += len(removed[1]) * repeats
+                media_parts += removed[1]
             counts = sample.count_without(_SCAFFOLDING)
             messages += sample.pieces.count(b"role") * sample.scale
             if _LIST_OF_STRINGS.match(value):  # each of them is one token at the least, as a line is
@@ -140,9 +153,9 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
             messages += repeats  # each pair has special tokens around it, as a message has
         text = counts if text is _NO_TEXT else list(map(add, text, counts))
     has_tools = len(found.get("tools", b"")) > len(b"null")
-    return PromptSize(
-        [*text, messages, media_items, templated, has_tools], token_ids, samples, int(text_bytes)
-    )
+    media = PromptMedia(media_parts, size, media_options(found)) if media_parts else None
+    counts = [*text, messages, media_items, templated, has_tools]
+    return PromptSize(counts, token_ids, samples, int(text_bytes), media)
 
 
 def count_texts(value: Raw | None) -> int:
@@ -177,19 +190,23 @@ def _count_token_ids(value: memoryview) -> int:
     return 0 if b'"' in encoded else encoded.count(b",") + 1
 
 
-def _may_hold_media(value: memoryview, sample: Sample) -> bool:
+def _may_hold_media(key: str, value: memoryview, sample: Sample) -> bool:
     """Decoding a prompt costs more than all the rest, so it takes a sign of media."""
     if not _MEDIA_HINTS.isdisjoint(sample.pieces):
         return True
-    if not sample.windows or value[0] == ord('"'):
+    if value[0] == ord('"'):
         return False
-    if len(value) <= _MAX_SEARCHED_BYTES and b'url"' in value.tobytes():
-        return True
+    if not sample.windows:
+        return _find_escaped_letter(sample.encoded) is not None
+    if len(value) <= _MAX_SEARCHED_BYTES or key == "input":
+        encoded = value.tobytes()
+        if b'url"' in encoded or _find_escaped_letter(encoded):
+            return True
     return any(map(_BASE64_RUN.match, sample.windows))
 
 
-def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
-    """The value without its media, and how many items that was. None if it has none, or cannot be read.
+def _remove_media(value: memoryview) -> tuple[bytes, list[dict[str, Any]]] | None:
+    """The value without its media, and the parts that were media. None if it has none, or cannot be read.
 
     Only content parts are media. The same shape in a tool's arguments, or a data URL in text, is text.
     """
@@ -201,23 +218,23 @@ def _remove_media(value: memoryview) -> tuple[bytes, int] | None:
     except InvalidJson:
         return None
     items: list[Any] = list(conversation) if isinstance(conversation, list) else [conversation]
-    media_items = 0
+    parts = []
     for item in islice(items, _MAX_ITEMS_WALKED):  # the list grows as it is walked
         if not isinstance(item, dict):
             continue
         if _is_media(item):
-            media_items += 1
+            parts.append(dict(item))
             for key in _PAYLOAD_KEYS.intersection(item):
                 del item[key]
         for key in ("content", "output"):
             if isinstance(item.get(key), list):
                 items += item[key]
-    if not media_items:
+    if not parts:
         return None
     try:
-        return msgspec.json.encode(conversation), media_items
+        return msgspec.json.encode(conversation), parts
     except UnicodeEncodeError:  # a lone surrogate
-        return json.dumps(conversation).encode(), media_items
+        return json.dumps(conversation).encode(), parts
 
 
 def _is_media(part: dict[str, Any]) -> bool:

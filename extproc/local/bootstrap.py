@@ -207,7 +207,10 @@ def _edit_early(config: Config, required: EnvoyRequirements) -> Json:
     kind = "http.early_header_mutation.header_mutation.v3.HeaderMutation"
     key, value = COPIED_REQUEST_ID
     copy = {"append": {"header": {"key": key, "value": value}, "append_action": "ADD_IF_ABSENT"}}
-    return _extension("strip", kind, mutations=[*({"remove": name} for name in stripped), copy])
+    by_prefix = (
+        {"remove_on_match": {"key_matcher": {"prefix": each}}} for each in required.stripped_prefixes
+    )
+    return _extension("strip", kind, mutations=[*({"remove": name} for name in stripped), *by_prefix, copy])
 
 
 def _cors_policy(origins: Sequence[str]) -> Json:

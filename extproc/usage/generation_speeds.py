@@ -1,6 +1,6 @@
 """How fast each model generates for one request, learned from finished replies."""
 
-from statistics import median
+from statistics import median, median_low
 
 from extproc.domain.values import Usage
 
@@ -14,6 +14,8 @@ _MAX_UNCACHED_PER_OUTPUT_TOKEN = 20
 _WEIGHT_OF_LATEST = 0.2
 # A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of the median.
 _FLOOR = 0.5
+# Or than this share of a speed that most other tenants, and at least two, have seen.
+_AGREED_FLOOR = 0.8
 
 
 class GenerationSpeeds:
@@ -27,7 +29,9 @@ class GenerationSpeeds:
         if not speeds:
             return START_TOKENS_PER_SECOND
         typical = median(speeds.values())
-        return max(speeds.get(tenant, typical), _FLOOR * typical)
+        others = [speed for name, speed in speeds.items() if name != tenant]
+        agreed = median_low(others) if len(others) > 1 else 0
+        return max(speeds.get(tenant, typical), _FLOOR * typical, _AGREED_FLOOR * agreed)
 
     def learn(self, tenant: str, model: str, usage: Usage, seconds: float) -> None:
         """Takes a finished reply of one choice, timed from when its request was sent.

@@ -94,6 +94,7 @@ def told_by_the_chart(chart):
         "stream_idle_seconds": seconds(traffic["timeout"]["http"]["streamIdleTimeout"]),
         "request_buffer_bytes": int(traffic["requestBuffer"]["limit"]),
         "stripped_from_clients": tuple(early["remove"]),
+        "stripped_prefixes": tuple(each["value"] for each in early["removeOnMatch"]),
         "pools": upstream_of(traffic),
         "processor_connect_seconds": seconds(backend["timeout"]["tcp"]["connectTimeout"]),
         "health_check_interval_seconds": seconds(backend["healthCheck"]["active"]["interval"]),

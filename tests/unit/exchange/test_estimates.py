@@ -237,6 +237,26 @@ async def test_a_tenants_slow_replies_do_not_change_anothers_speed():
         assert await leave(rig, envoy) == estimated(300)
 
 
+async def test_a_tenant_cannot_teach_its_own_speed_far_below_what_others_have_seen():
+    async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("one"), tenant("two")]}) as rig:
+        await teach_speed(rig, signed("one"))
+        await teach_speed(rig, signed("two"))
+        await teach_speed(rig, speed=20)
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(240)
+
+
+async def test_a_streams_silence_is_billed_by_the_pods_own_steps():
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig, speed=20)
+        envoy = await send(rig, chat(stream=True))
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        await work(rig, 3, SPEED, is_step_a_token=True)
+        assert await leave(rig, envoy) == estimated(301)
+
+
 async def test_a_stream_that_comes_in_one_burst_does_not_make_others_pay_for_its_speed():
     async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("bursty")]}) as rig:
         envoy = await send(rig, chat(stream=True), signed("bursty"))

@@ -231,3 +231,45 @@ async def test_a_pod_is_given_the_text_without_the_json_around_it():
         body = json.dumps({"model": "llama", "messages": [{"role": "user", "content": text}]}).encode()
         await (await send(rig, body)).hang_up()
         assert asked == [text]
+
+
+LINK = "https://example.com/huge.png"
+CHAT_PART = {"type": "image_url", "image_url": {"url": LINK}}
+RESPONSES_PART = {"type": "input_image", "image_url": LINK, "detail": "auto"}
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "part", "counted_part"),
+    [
+        ("/v1/responses", "input", RESPONSES_PART, RESPONSES_PART),
+        ("/v1/messages", "messages", {"type": "image", "source": {"type": "url", "url": LINK}}, CHAT_PART),
+    ],
+)
+async def test_abandoned_media_is_billed_by_its_pods_count(path, key, part, counted_part):
+    asked = []
+    options = {"mm_processor_kwargs": {"min_pixels": 10**7}}
+    body = {"model": "llama", key: [{"role": "user", "content": [part]}], "stream": True, **options}
+    async with running(limited(tokens=10**6)) as rig:
+        rig.media_tokenizer = lambda chat: asked.append(chat) or 12_000
+        envoy = await send(rig, encode(body), path=path)
+        assert asked == []
+        await envoy.hang_up()
+        assert tokens_of(rig.only_outcome()) == (pytest.approx(12_000, abs=30), 0, "estimated")
+        assert asked == [
+            {"model": "llama", "messages": [{"role": "user", "content": [counted_part]}], **options}
+        ]
+
+
+async def test_media_that_there_is_no_room_to_keep_is_counted_at_once(monkeypatch):
+    monkeypatch.setattr("extproc.exchange.recount.MAX_KEPT_MEDIA_BYTES", 150)
+    asked = []
+    async with running(limited(tokens=10**6)) as rig:
+        rig.media_tokenizer = lambda chat: asked.append(chat) or 12_000
+        kept, counted = [await send(rig, saying([CHAT_PART])) for _ in range(2)]
+        assert len(asked) == 1
+        await counted.hang_up()
+        assert (len(asked), rig.outcomes[0].usage.input > 12_000 - 30) == (1, True)
+        await kept.respond([completion()], JSON | length_of(completion()))
+        await rig.advance(1)
+        await send(rig, saying([CHAT_PART]))  # the room is free again
+        assert len(asked) == 1

@@ -85,7 +85,9 @@ async def test_no_form_of_reply_makes_audio_free(chunks, seconds, source):
 async def test_a_long_transcript_shows_up_a_file_that_claims_to_be_short():
     async with running(BY_SECOND, PODS) as rig:
         await send(rig, TRANSCRIBE, form(model="whisper", file=RECORDING), {"text": "and so on " * 1000})
-        assert rig.only_outcome().usage.audio_seconds > 100
+        assert rig.only_outcome().usage.audio_seconds == pytest.approx(
+            3000 / 4, rel=0.1
+        )  # as fast as anyone speaks
 
 
 async def test_a_model_that_is_priced_by_tokens_is_billed_those_that_it_reports():

@@ -111,3 +111,9 @@ def test_a_file_of_countless_chunks_is_not_read_through():
     recording = wav(100)
     padded = recording[:12] + (b"junk" + bytes(4)) * 100_000 + recording[12:]
     assert length_of(padded) == 501  # by its size
+
+
+def test_a_header_that_accounts_for_little_of_its_file_is_not_believed():
+    recording = wav(100)
+    understated = recording[:40] + struct.pack("<I", 1000) + recording[44:]
+    assert length_of(understated) >= 100

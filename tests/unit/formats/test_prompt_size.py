@@ -147,3 +147,11 @@ def test_a_replys_text_is_measured_however_it_is_cut():
 def test_echoed_prompts_are_not_output():
     words = [" word"] * 20
     assert output_tokens([ENGLISH * 50, *words, ENGLISH * 50, *words], echoes=2) == output_tokens(words * 2)
+
+
+@pytest.mark.parametrize("padding", [0, 200, 20_000])
+def test_a_link_is_found_in_a_responses_input_however_it_is_spelt_or_padded(padding):
+    link = {"type": "input_image", "image_url": "https://example.com/cat.png"}
+    body = json.dumps({"input": user({"type": "input_text", "text": ENGLISH * padding}, link)})
+    for spelling in (body, body.replace("image", "imag\\u0065").replace("url", "ur\\u006c")):
+        assert measure_prompt(fields(spelling.encode()), True).media.parts == [link]

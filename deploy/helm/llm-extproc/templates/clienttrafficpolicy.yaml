@@ -15,6 +15,9 @@ spec:
     withUnderscoresAction: DropHeader  # the default refuses the whole request
     earlyRequestHeaders:
       remove: {{ include "extproc.strippedHeaders" . }}
+      {{- if and .Values.providers (eq .Values.mode "steer") (not .Values.meterOnly) }}
+      removeOnMatch: [{type: Prefix, value: x-envoy-}]  # or one that a client makes up would reach a provider
+      {{- end }}
       addIfAbsent: [{name: x-client-request-id, value: "%REQ(x-request-id)%"}]  # before Envoy replaces it
 {{- end }}
 {{- end }}

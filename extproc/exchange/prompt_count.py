@@ -1,0 +1,72 @@
+"""What pods have counted of one request's prompt, which can only raise its estimate."""
+
+import asyncio
+
+from extproc.exchange.billing import Billing
+from extproc.fleet.endpoint import Endpoint
+from extproc.formats.prompt_media import PromptMedia
+from extproc.formats.prompt_size import PromptSize
+from extproc.formats.request import ParsedRequest
+
+# A recount that is this many times its estimate teaches the tenant's rates.
+_SURPRISE = 1.25
+
+
+class PromptCount:
+    """It is made only for a request that has media, or whose estimate is to be checked."""
+
+    def __init__(self, billing: Billing, tenant: str, model: str, parsed: ParsedRequest) -> None:
+        self.text_tokens: int | None = None
+        self._billing = billing
+        self._tenant = tenant
+        self._model = model
+        self._parsed = parsed
+        self._media: PromptMedia | None = None
+        self._media_tokens = 0
+        self._text_task: asyncio.Task[None] | None = None
+        self._media_task: asyncio.Task[None] | None = None
+
+    def tokens(self) -> int:
+        """Of the whole prompt, with estimates for the parts that are not counted."""
+        rates = self._billing.rates
+        size = self._parsed.size
+        text = self.text_tokens or rates.tokens_to_bill(self._tenant, self._model, size.text_only())
+        rest = rates.tokens_to_bill(self._tenant, self._model, size.without_text())
+        return text + max(rest, size.token_ids + self._media_tokens)
+
+    def keep_media(self, media: PromptMedia, endpoint: Endpoint) -> None:
+        """Keeps it in case its server reports nothing. If memory is short, it is counted now instead."""
+        self._media = media
+        if not self._billing.recounter.has_room_for(media):
+            self.count_media(endpoint)
+
+    def drop_media(self) -> None:
+        self._media = None
+
+    def count_text(self, endpoint: Endpoint | None) -> None:
+        self._text_task = self._text_task or self._billing.recounter.start_text(
+            self._tenant, self._model, endpoint, self._parsed.size.samples, self._note_text
+        )
+
+    def count_media(self, endpoint: Endpoint) -> None:
+        if self._media:
+            self._media_task = self._billing.recounter.start_media(
+                self._tenant, self._model, endpoint, self._media, self._note_media
+            )
+        self.drop_media()
+
+    def pending(self) -> list[asyncio.Task[None]]:
+        return [task for task in (self._text_task, self._media_task) if task and not task.done()]
+
+    def _note_text(self, tokens: int) -> None:
+        self.text_tokens = tokens
+        self._teach(self._parsed.size.text_only(), tokens)
+
+    def _note_media(self, tokens: int) -> None:
+        self._media_tokens = tokens
+        self._teach(self._parsed.size.without_text(), self._parsed.size.token_ids + tokens)
+
+    def _teach(self, part: PromptSize, tokens: int) -> None:
+        held = self._billing.rates.tokens_to_hold(self._tenant, self._model, part)
+        if tokens > _SURPRISE * held:
+            self._billing.rates.learn(self._tenant, self._model, part, held, tokens)
