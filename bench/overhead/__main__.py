@@ -62,8 +62,8 @@ TARGETS = (
     Target("streams", OURS, "stream_memory_later", None, 50_000),
 )
 MAX_BASELINE_RATIO = 1.05
-ROUNDS = 5
-QUICK_ROUNDS = 3
+ROUNDS = 7
+QUICK_ROUNDS = 5
 # A figure's heading, and what it is multiplied by.
 COLUMNS = {
     "cpu": ("own CPU µs", 1e6),
@@ -82,11 +82,11 @@ COLUMNS = {
 Rounds = dict[str, list[Figures]]  # by subject
 
 
-async def measure(workload: Workload, name: str, subject: Subject) -> Figures:
+async def measure(workload: Workload, name: str, subject: Subject, warm_up_requests: int) -> Figures:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(300)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
         client = Client(http, subject, workload.model if name in SETTINGS else pods.MODEL)
-        await client.send_all([client.body() for _ in range(200)], 4)
+        await client.send_all([client.body() for _ in range(warm_up_requests)], 4)
         await asyncio.sleep(0.2)
         return await workload.run(client)
 
@@ -103,9 +103,9 @@ def run(key: str, options: argparse.Namespace, external: External | None) -> Rou
             command = command_at(options.baseline) if name == BASELINE else EXTPROC
             subjects.append((name, stack.enter_context(start(name, addresses, external, command))))
         # In turns, back and forth, so that a busy moment or a drift falls on every subject alike.
-        for _ in range(1 if workload.once else options.rounds):
+        for number in range(1 if workload.once else options.rounds):
             for name, subject in subjects:
-                rounds[name].append(uvloop.run(measure(workload, name, subject)))
+                rounds[name].append(uvloop.run(measure(workload, name, subject, 20 if number else 300)))
             subjects.reverse()
     return rounds
 

@@ -5,12 +5,14 @@ import errno
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import aiohttp
 import msgspec
 import structlog
 from msgspec.structs import replace
+from yarl import URL
 
 from extproc.config import Config, LiveConfig
 from extproc.fleet.cards import CardReader
@@ -22,6 +24,7 @@ TICK_SECONDS = 0.05
 BUSY_INTERVAL_SECONDS = 0.2
 IDLE_INTERVAL_SECONDS = 2
 MODELS_INTERVAL_SECONDS = 10
+IDLE_STEP_SECONDS = 0.25  # those two fall due in steps, since probes that run in a row cost less
 RETRY_SECONDS = 1
 TIMEOUT_SECONDS = 3
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2)
@@ -160,8 +163,9 @@ class Prober:
         queueing = [endpoint for endpoint in busy if endpoint.load and endpoint.load.waiting]
         cutoffs = dict.fromkeys(busy, now - _interval(len(busy) / BUSY_PROBES_PER_SECOND))
         cutoffs |= dict.fromkeys(queueing, now - _interval(len(queueing) / QUEUEING_PROBES_PER_SECOND))
-        idle_cutoff = now - IDLE_INTERVAL_SECONDS
-        models_cutoff = now - MODELS_INTERVAL_SECONDS
+        step_end = now - now % IDLE_STEP_SECONDS + IDLE_STEP_SECONDS
+        idle_cutoff = step_end - IDLE_INTERVAL_SECONDS
+        models_cutoff = step_end - MODELS_INTERVAL_SECONDS
         due: list[tuple[_Schedule, Callable[..., Coroutine[Any, Any, None]], Endpoint]] = []
         for endpoint, (models, load) in self._schedules.items():
             cutoff = (
@@ -232,21 +236,23 @@ class Prober:
 
     async def _get(self, endpoint: Endpoint, path: str) -> bytes:
         headers = credentials_for(self._config.current, endpoint)
-        url = f"http://{endpoint.address}{path}"
         try:
+            url = _url(endpoint.address, path)
             async with (
                 asyncio.timeout(TIMEOUT_SECONDS),
                 self._http.get(url, headers=headers, allow_redirects=False, timeout=CONNECT_TIMEOUT) as reply,
             ):
                 if reply.status != 200:
                     raise ProbeFailed(f"{path} answered {reply.status}")
-                page = bytearray()
-                async for chunk in reply.content.iter_any():
-                    page += chunk
-                    if len(page) > MAX_PAGE_BYTES:
+                chunks = []
+                size = 0
+                while not reply.content.at_eof():
+                    chunks.append(await reply.content.readany())
+                    size += len(chunks[-1])
+                    if size > MAX_PAGE_BYTES:
                         raise ProbeFailed(f"{path} is over {MAX_PAGE_BYTES} bytes")
-                return bytes(page)
-        except (aiohttp.ClientError, TimeoutError) as error:
+                return b"".join(chunks)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             is_reachable = False if _is_unreachable(error) else None
             raise ProbeFailed(str(error) or f"{path} timed out", is_reachable) from None
 
@@ -254,6 +260,12 @@ class Prober:
 def credentials_for(config: Config, endpoint: Endpoint) -> dict[str, str]:
     key = config.api_key_for(endpoint.pool)
     return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@lru_cache(4096)
+def _url(address: str, path: str) -> URL:
+    """Parsed once. aiohttp's own cache is too small for a fleet."""
+    return URL(f"http://{address}{path}")
 
 
 def _is_unreachable(error: Exception) -> bool:

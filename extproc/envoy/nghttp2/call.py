@@ -18,6 +18,7 @@ from extproc.envoy.nghttp2.line import SHARE_MESSAGES, Line, wake
 MAX_UNSENT_BYTES = 64 * 1024
 # So little of a stream's window that all streams together cannot use up their connection's.
 _ACKNOWLEDGE_BYTES = 8 * 1024
+_ACKNOWLEDGE_BYTES_INSIDE_MESSAGE = 256 * 1024  # a quarter of it
 
 _RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 
@@ -138,7 +139,8 @@ class Nghttp2Call:
             else:
                 self._unread.append(message)
                 self._wake_task()
-        if self._unacknowledged_bytes >= _ACKNOWLEDGE_BYTES and not self._unread:
+        enough = _ACKNOWLEDGE_BYTES if messages else _ACKNOWLEDGE_BYTES_INSIDE_MESSAGE
+        if self._unacknowledged_bytes >= enough and not self._unread:
             self._acknowledge()
         if end:
             self._on_end()

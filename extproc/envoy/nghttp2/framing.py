@@ -50,6 +50,9 @@ class Deframer:
         size = len(data) - PREFIX_BYTES
         if size >= 0 and not (self._missing or self._prefix) and _PREFIX.unpack_from(data) == (0, size):
             return [data[PREFIX_BYTES:]]  # as nearly every token comes
+        if len(data) < self._missing:
+            self._missing -= self._message.write(data)
+            return []
         return self._feed_any(data)
 
     def _feed_any(self, data: bytes) -> list[bytes]:
@@ -58,9 +61,7 @@ class Deframer:
         if self._missing:
             at = self._missing
             self._message.write(data[:at])
-            self._missing = max(0, at - len(data))
-            if self._missing:
-                return []
+            self._missing = 0
             messages.append(self._message.getvalue())
             self._message = BytesIO()
         elif self._prefix:
