@@ -14,7 +14,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.routing", description=__doc__)
     parser.add_argument("--trace", type=Path, help="a Mooncake trace: JSON lines with `hash_ids`")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    # The cost rule's weights were chosen on seeds 101 and 102.
+    # Weights and thresholds were chosen on seeds 101 to 103.
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4])
     parser.add_argument("--chart", type=Path, default=Path("bench/results/routing.png"))
     parser.add_argument("--routers", nargs="+", choices=replay.ROUTERS, default=list(replay.ROUTERS))

@@ -12,6 +12,7 @@ from extproc.exchange import headers as names
 from extproc.exchange.exchange import Exchange
 from extproc.exchange.forwarding import Forward
 from extproc.exchange.prefill import RemotePrefill
+from extproc.exchange.rewriting import HeaderChanges
 from extproc.formats import handoff
 from extproc.formats.jsonbytes import fields
 from extproc.routing.verdict import Verdict
@@ -31,57 +32,58 @@ class _PrefillFailed(Exception):
 
 
 class PrefillCall:
-    """One request's call. It ends the prefill, well or badly, and gives the body for the decoder."""
+    """One request's call. It ends the prefill, well or badly, and gives what the decoder is to get."""
 
     def __init__(
         self,
         http: aiohttp.ClientSession,
         exchange: Exchange,
-        whole: Forward,
+        headers: HeaderChanges,
         prefill: RemotePrefill,
         log_failure: Callable[[str, str], None],
     ) -> None:
-        """`whole` is what the decoder would get with no split. `log_failure` takes an address and a cause."""
-        assert whole.body is not None
+        """`headers` are the decoder's. `log_failure` takes an address and a cause."""
         self._http = http
         self._exchange = exchange
-        self._headers = whole.headers.setting
-        self._fields = fields(whole.body)
+        self._headers = headers
         self._prefill = prefill
         self._prefiller = prefill.lease.endpoint
         self._log_failure = log_failure
 
-    async def fetch_handle(self, max_seconds: float, lease_seconds: float) -> bytes | None:
+    async def fetch_handle(self, body: bytes, max_seconds: float, lease_seconds: float) -> Forward | None:
         """For vLLM. None if the prefiller gave no handle in time."""
+        found = fields(body)
         try:
-            handle, usage = await self._ask_for_handle(max_seconds)
+            handle, usage = await self._ask_for_handle(found, max_seconds)
         except _PrefillFailed as failure:
             self._fail(failure)
             return None
         self._prefill.use_handle(usage, lease_seconds)
-        return handoff.with_handle(self._fields, handle)
+        return Forward(self._headers, handoff.with_handle(found, handle))
 
-    async def open_room(self, bootstrap_port: int) -> bytes | None:
+    async def open_room(self, body: bytes, bootstrap_port: int) -> Forward | None:
         """For SGLang. It waits only until the call has connected, and gives None if that fails.
 
         A decoder would wait minutes for a prefiller that never got the request.
         """
         prefill = self._prefill
         host = split_address(self._prefiller.address)[0]
-        ranks = len(self._prefiller.ranks)
-        body = handoff.with_room(self._fields, host, bootstrap_port, prefill.lease.pick.rank, ranks)
-        self._fields = {}  # the call may outlast our need of the body
+        room = handoff.new_room(host, bootstrap_port, prefill.lease.pick.rank, len(self._prefiller.ranks))
+        if self._exchange.api.dialect.name == "messages":
+            self._headers = self._headers.also_setting(handoff.room_headers(room))
+        else:
+            body = handoff.with_room(fields(body), room)
         connected = asyncio.Event()
         prefill.call = asyncio.create_task(self._drop_reply(_announcing(body, connected), len(body)))
         prefill.call.add_done_callback(lambda _: connected.set())
         await connected.wait()
-        return None if prefill.has_failed else body
+        return None if prefill.has_failed else Forward(self._headers, body)
 
-    async def _ask_for_handle(self, seconds: float) -> tuple[bytes, Usage]:
+    async def _ask_for_handle(self, found: handoff.Fields, seconds: float) -> tuple[bytes, Usage]:
         exchange = self._exchange
         give_up_at = exchange.clock() + seconds
         too_late = _PrefillFailed(f"no reply in {seconds:.0f} s", Verdict.TIMED_OUT, "timed_out")
-        body = handoff.asking_for_handle(self._fields, exchange.api)
+        body = handoff.asking_for_handle(found, exchange.api)
         reply = bytearray()
         try:
             async with asyncio.timeout(seconds), self._post(body, len(body)) as chunks:
@@ -114,15 +116,16 @@ class PrefillCall:
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Gives a good reply's chunks. The prefiller gets the decoder's path, credentials and priority."""
         exchange = self._exchange
+        setting = self._headers.setting
         headers = {"content-type": "application/json", names.REQUEST_ID: exchange.request.id}
         if exchange.head.authorization:
             headers["authorization"] = exchange.head.authorization
-        headers |= {name: value for name, value in self._headers.items() if name not in _DECODERS_OWN_HEADERS}
+        headers |= {name: value for name, value in setting.items() if name not in _DECODERS_OWN_HEADERS}
         headers["content-length"] = str(length)
         if (rank := self._prefill.lease.pick.rank) is not None:
             headers[names.RANK] = str(rank)
         self._prefiller.progress.note_sent(exchange.clock())
-        url = f"http://{self._prefiller.address}{self._headers.get(':path', exchange.head.path)}"
+        url = f"http://{self._prefiller.address}{setting.get(':path', exchange.head.path)}"
         try:
             async with self._http.post(
                 url, data=body, headers=headers, timeout=_CONNECTING, allow_redirects=False

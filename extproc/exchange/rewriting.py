@@ -23,6 +23,9 @@ class HeaderChanges(Struct, frozen=True):
     setting: dict[str, str]
     removing: tuple[str, ...]
 
+    def also_setting(self, more: dict[str, str]) -> "HeaderChanges":
+        return HeaderChanges(self.setting | more, tuple(name for name in self.removing if name not in more))
+
 
 def rewrite_headers(
     tenant: str,

@@ -27,6 +27,7 @@ from extproc.telemetry import is_due_for_log
 # Left of a handle's life for Envoy to reach the decoder, with its retries, and for that to tokenize.
 HANDLE_MARGIN_SECONDS = 5
 
+_DIALECTS = ("chat", "completions", "responses", "messages")
 _OWN_SPLIT_FIELDS = ("kv_transfer_params", "bootstrap_room")
 
 log = structlog.get_logger()
@@ -77,15 +78,16 @@ class Splitter:
         prefill = RemotePrefill(lease, decode, exchange.clock)
         exchange.placement.prefill = prefill
         if has_helper:
-            setting = forward.headers.setting | {names.PREFILLER: lease.endpoint.address}
-            return Forward(HeaderChanges(setting, forward.headers.removing), forward.body)
-        call = PrefillCall(self._http, exchange, whole, prefill, self._log_failure)
+            return replace(
+                whole, headers=whole.headers.also_setting({names.PREFILLER: lease.endpoint.address})
+            )
+        call = PrefillCall(self._http, exchange, whole.headers, prefill, self._log_failure)
         if waits:
-            body = await call.fetch_handle(seconds, settings.lease_seconds)
+            handed_over = await call.fetch_handle(forward.body, seconds, settings.lease_seconds)
         else:
-            body = await call.open_room(settings.bootstrap_port)
-        if body is not None:
-            return replace(whole, body=body)
+            handed_over = await call.open_room(forward.body, settings.bootstrap_port)
+        if handed_over:
+            return handed_over
         if is_required:
             raise _no_prefiller()
         decode.set_prefilled(False)
@@ -100,7 +102,7 @@ class Splitter:
 def _can_split(exchange: Exchange, has_helper: bool, decode: Lease) -> bool:
     engine = engine_named(decode.endpoint.engine)
     parsed = exchange.parsed
-    if exchange.api.dialect.name not in engine.handoff_dialects or not exchange.has_json_body:
+    if not (engine.handoff and exchange.api.dialect.name in _DIALECTS and exchange.has_json_body):
         return False
     if any(each.name in _OWN_SPLIT_FIELDS and each.action == "refused" for each in parsed.engine_controls):
         return False  # a client that is allowed to has made its own arrangements

@@ -43,9 +43,7 @@ class Engine(Struct, frozen=True):
     settings_path: str = ""  # says how many ranks there are, where /metrics has only one node's
     # It runs an adapter only if asked for the base's name, this, and the adapter's.
     adapter_separator: str = ""
-    # How a prefiller and a decoder find each other, and the dialects whose requests have the fields for it.
-    handoff: Literal["handle", "room"] | None = None
-    handoff_dialects: tuple[str, ...] = ()
+    handoff: Literal["handle", "room"] | None = None  # how a prefiller and a decoder find each other
     expired_handles: str = ""  # a prefiller's counter of the handles whose lease ran out
     tokenize_field: str = ""  # the one that has the text, if it has /tokenize
     tokenizes_media: bool = False  # that route takes a chat too, and counts its media
@@ -74,7 +72,6 @@ ENGINES = (
         tokenize_field="prompt",
         tokenizes_media=True,
         handoff="handle",
-        handoff_dialects=("chat", "completions", "responses", "messages"),
         expired_handles="vllm:nixl_num_kv_expired_reqs_total",
     ),
     Engine(
@@ -94,7 +91,6 @@ ENGINES = (
         adapter_separator=":",
         tokenize_field="prompt",
         handoff="room",
-        handoff_dialects=("chat", "completions", "responses"),
         own_paths=("/v1/classify",),
     ),
     Engine(

@@ -19,6 +19,7 @@ _ASK_FOR_HANDLE = (
 _LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens")
 
 Fields = Mapping[str, Raw | bytes]
+Room = dict[str, str | int]
 
 
 def asking_for_handle(found: Fields, api: Api) -> bytes:
@@ -47,15 +48,23 @@ def with_handle(found: Fields, handle: bytes) -> bytes:
     return _encode({**found, _HANDLE: handle})
 
 
-def with_room(found: Fields, host: str, port: int, rank: int | None, ranks: int) -> bytes:
+def new_room(host: str, port: int, rank: int | None, ranks: int) -> Room:
     """For both of SGLang's pods, which meet in a numbered room at the prefiller's bootstrap server."""
-    room = random.getrandbits(62)  # each further prompt or choice takes the next number
-    meeting: dict[str, object] = {"bootstrap_host": f"[{host}]" if ":" in host else host}
+    number = random.getrandbits(62)  # each further prompt or choice takes the next number
+    room: Room = {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
     if rank is not None:
-        room += rank - room % ranks  # by default SGLang works out the rank from the room
-        meeting["disagg_prefill_dp_rank"] = rank
-    meeting |= {"bootstrap_port": port, "bootstrap_room": room}
-    return _encode({**found, **{key: json.dumps(value).encode() for key, value in meeting.items()}})
+        number += rank - number % ranks  # by default SGLang works out the rank from the room
+        room["disagg_prefill_dp_rank"] = rank
+    return room | {"bootstrap_room": number}
+
+
+def with_room(found: Fields, room: Room) -> bytes:
+    return _encode({**found, **{key: json.dumps(value).encode() for key, value in room.items()}})
+
+
+def room_headers(room: Room) -> dict[str, str]:
+    """For Messages, which has no fields for it. SGLang reads these only if told to take header overrides."""
+    return {f"x-override-{key.replace('_', '-')}": str(value) for key, value in room.items()}
 
 
 def _encode(found: Fields) -> bytes:

@@ -1,6 +1,6 @@
 """Decides whether another pod should read a request's prompt, and which. docs/prefill-decode.md has the rule.
 
-Costs are in tokens of prefill, like the pick's. The weights were chosen on the routing benchmark.
+Costs are in tokens of prefill, like the pick's. The weights were chosen on the benchmark's tuning seeds.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,12 @@ from extproc.fleet.registry import Fleet
 from extproc.routing.lease import Lease
 from extproc.routing.router import Router
 
-# Reading a prompt stalls every request that the pod is decoding.
-PER_STALLED_REQUEST = 0.5
+# Reading a prompt stalls every request that the pod is decoding. This weighs their time against the wait
+# for one first token.
+PER_STALLED_REQUEST = 0.14
 # The second call, and a margin that keeps whole the prompts whose stall nobody would notice.
-HANDOFF = 5000
-PER_MOVED_TOKEN = 0.1  # of those that the decoder lacks
+HANDOFF = 2500
+PER_MOVED_TOKEN = 0.14  # of those that the decoder lacks
 
 _DEFAULTS = Prefill()
 

@@ -22,6 +22,11 @@ TRANSFER_SECONDS = 10e-3
 TRANSFER_SECONDS_PER_TOKEN = 5.2e-6
 
 
+def prefill_seconds(tokens: int, after: int = 0) -> float:
+    """To read so many tokens of a prompt, past the `after` that it has already."""
+    return tokens * (PREFILL_SECONDS_PER_TOKEN + PREFILL_SECONDS_PER_TOKEN_BEFORE * (after + tokens / 2))
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     blocks: Sequence[int]  # one for each whole block of the prompt; each names the prefix up to its end
@@ -65,6 +70,14 @@ class Engine:
     @property
     def cache_use(self) -> float:
         return self._used_tokens / self.cache_tokens
+
+    def backlog_seconds(self, now: float) -> float:
+        """How long it will be reading the prompts that it has."""
+        jobs = [job for job in (*self._prefilling, *self.waiting) if not job.is_prefilled]
+        unread = sum(
+            prefill_seconds(job.prompt_tokens - job.computed_tokens, job.computed_tokens) for job in jobs
+        )
+        return unread / self.speed + (self.due - now if self._prefilling else 0)
 
     def hit_tokens(self, blocks: Sequence[int]) -> int:
         hits = itertools.takewhile(lambda block: block in self._pinned or block in self._evictable, blocks)
@@ -116,14 +129,11 @@ class Engine:
         return len(self._pinned) * BLOCK_TOKENS + self._private_tokens
 
     def _plan(self, now: float) -> None:
-        budget, prefill_seconds, position = STEP_TOKENS - len(self._decoding), 0.0, 0
+        budget, reading, position = STEP_TOKENS - len(self._decoding), 0.0, 0
         while budget > 0 and (position < len(self._prefilling) or self._admit()):
             job = self._prefilling[position]
             tokens = min(budget, job.prompt_tokens - job.computed_tokens)
-            before = job.computed_tokens + tokens / 2
-            prefill_seconds += tokens * (
-                PREFILL_SECONDS_PER_TOKEN + PREFILL_SECONDS_PER_TOKEN_BEFORE * before
-            )
+            reading += prefill_seconds(tokens, job.computed_tokens)
             job.computed_tokens += tokens
             budget -= tokens
             position += 1
@@ -132,7 +142,7 @@ class Engine:
             self.due = math.inf
             return
         self._steps = self._decoding[0][0] - self._step if self._is_decode_run else 1
-        self.due = now + self._decode_seconds(self._steps) + prefill_seconds / self.speed
+        self.due = now + self._decode_seconds(self._steps) + reading / self.speed
 
     def _decode_seconds(self, steps: int) -> float:
         context = steps * self._context_tokens + len(self._decoding) * steps * (steps - 1) / 2

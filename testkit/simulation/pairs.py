@@ -10,6 +10,7 @@ from extproc.config.upstreams import Pool, Prefill
 from extproc.routing.lease import Lease
 from extproc.routing.splitting import SplitPlanner
 from extproc.routing.verdict import Verdict
+from testkit.simulation import engine
 from testkit.simulation.playback import Flight, Pod
 from testkit.simulation.policies import Clock, Production
 from testkit.simulation.workloads import Call, PodSpec, Source, Workload
@@ -17,6 +18,7 @@ from testkit.simulation.workloads import Call, PodSpec, Source, Workload
 PREFILLERS = 2
 DECODERS = 6
 THRESHOLD_TOKENS = 2048
+USUAL_TOKEN_SECONDS = 8.2e-3
 
 
 class Splitting(Production):
@@ -36,6 +38,55 @@ class Splitting(Production):
                 flight.prefiller = self._pods[prefill.endpoint.address]
                 flight.on_prefilled = partial(_finish, prefill)
         super()._send(flight, lease, send)
+
+
+class Informed:
+    """A rule that knows what no gateway can: each pod's exact backlog, and the length of every reply.
+
+    It chooses the decoder and whether to split in one step, for the least delay to all tokens. A second of
+    the wait for a first token counts `weight` times, so a sweep of that traces what can be had of both.
+    """
+
+    def __init__(self, clock: Clock, weight: float) -> None:
+        self._clock = clock
+        self._weight = weight
+        self._prefillers: list[Pod] = []
+        self._flights: dict[Pod, list[Flight]] = {}  # by decoder
+
+    def set_pods(self, pods: Sequence[Pod]) -> None:
+        self._prefillers = [pod for pod in pods if pod.spec.role == "prefill"]
+        self._flights = {pod: [] for pod in pods if pod.spec.role != "prefill"}
+
+    def route(self, flight: Flight, send: Callable[[Pod], None]) -> None:
+        now = self._clock()
+        call = flight.call
+        prefiller = min(self._prefillers, key=lambda pod: pod.engine.backlog_seconds(now))
+        reading = engine.prefill_seconds(call.prompt_tokens)
+        costs: dict[tuple[Pod, Pod | None], float] = {}
+        for decoder, others in self._flights.items():
+            crowding = sum(self._crowding(call, other) for other in others)
+            backlog = decoder.engine.backlog_seconds(now)
+            moving = decoder.engine.transfer_seconds(call.whole_blocks, call.prompt_tokens)
+            handed_over = prefiller.engine.backlog_seconds(now) + reading + moving
+            costs[decoder, None] = crowding + reading * len(others) + self._weight * (backlog + reading)
+            costs[decoder, prefiller] = crowding + self._weight * (
+                max(backlog, handed_over) + engine.STEP_SECONDS
+            )
+        decoder, flight.prefiller = min(costs, key=costs.__getitem__)
+        self._flights[decoder].append(flight)
+        flight.on_end = lambda _: self._flights[decoder].remove(flight)
+        send(decoder)
+
+    def tick(self) -> None:
+        pass
+
+    def _crowding(self, call: Call, other: Flight) -> float:
+        """The seconds by which two requests slow each other, in the steps that they share."""
+        written = (self._clock() - other.first_token_at) / USUAL_TOKEN_SECONDS if other.first_token_at else 0
+        steps = min(call.output_tokens, max(1, other.call.output_tokens - written))
+        return (
+            steps * (call.prompt_tokens + other.call.prompt_tokens) * engine.DECODE_SECONDS_PER_CONTEXT_TOKEN
+        )
 
 
 def _finish(prefill: Lease) -> None:

@@ -175,6 +175,30 @@ async def test_sglang_gets_the_same_body_at_both_pods_at_once_however_short():
         assert (split.reason, split.result) == ("required", "ok")
 
 
+async def test_sglang_gets_the_room_of_a_messages_request_in_headers_whatever_the_client_sent():
+    async with pair(engine="sglang") as (rig, prefiller):
+        forged = KEY | {"x-override-bootstrap-host": "192.0.2.9"}
+        envoy = await begin(rig, prefiller, chat(max_tokens=9), forged, path="/v1/messages")
+        assert await forwarded(envoy) == prefiller.body == json.loads(chat(max_tokens=9))
+        rooms = [
+            [headers[f"x-override-bootstrap-{name}"] for name in ("host", "port", "room")]
+            for headers in (envoy.upstream.headers, prefiller.requests[0][1])
+        ]
+        assert rooms[0] == rooms[1]
+        assert rooms[0][:2] == ["127.0.0.1", "8998"]
+
+
+async def test_sglangs_room_leads_to_the_prefillers_rank_that_was_picked():
+    async with pair(engine="sglang") as (rig, prefiller):
+        rig.set_ranks(prefiller.address, 8)
+        for _ in range(4):
+            await begin(rig, prefiller, chat(stream=True))
+        picked = [int(headers["x-data-parallel-rank"]) for _, headers, _ in prefiller.requests]
+        assert len(set(picked)) == 4
+        for rank, (_, _, body) in zip(picked, prefiller.requests, strict=True):
+            assert body["bootstrap_room"] % 8 == body["disagg_prefill_dp_rank"] == rank
+
+
 @pytest.mark.parametrize("is_listed", [True, False])
 async def test_sglang_with_no_prefiller_is_refused_at_once_and_for_free(is_listed):
     async with pair(engine="sglang") as (rig, prefiller):
