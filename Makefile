@@ -26,7 +26,7 @@ test: setup
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-unit: setup
-	$(BIN)/pytest tests/unit -m "not postgres" $(ARGS)
+	$(BIN)/pytest tests/unit -m "not postgres and not slow" $(ARGS)
 
 # Against the vLLM at TEST_VLLM_ADDRESS, or else one that this installs and starts.
 test-vllm: setup

@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack, closing
 
 import pytest
@@ -10,6 +11,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(10_000, 10, 20)  # as in the sidecar
+
+
+def pytest_collection_finish():
+    """Or the collector walks every imported module and collected test, again and again."""
+    gc.freeze()
 
 
 def _closer():

@@ -36,7 +36,7 @@ class Replica:
     async def place(self, batch, line, avoid):
         if batch.id in self.spent:
             return Attempt(None, retryable=True, retry_after=0.02)
-        return AdmittedLine(None, None)
+        return AdmittedLine(None, None, None)
 
     async def send(self, line, admitted, is_cancelled):
         if self.busy_tries:

@@ -86,6 +86,7 @@ async def test_with_no_pod_a_request_is_served_priced_and_recorded_as_the_fallba
     [ALIAS, {"name": "chat", "targets": [{"model": "llama", "weight": 90}, {"model": "qwen", "weight": 10}]}],
     ids=["fallback", "other_target"],
 )
+@pytest.mark.slow
 async def test_traffic_leaves_failing_pods_and_comes_back(alias):
     async with running(config(alias)) as rig:
         add_spare(rig)

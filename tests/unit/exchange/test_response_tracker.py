@@ -77,6 +77,7 @@ def test_every_cut_of_every_spelling_gives_the_same_count_and_bytes(newline, fie
     st.sampled_from([ResponseEdits(), ALL_EDITS]),
     st.data(),
 )
+@pytest.mark.slow
 def test_cuts_change_nothing_in_a_capture(capture, edits, data):
     body, ask = capture.body.encode(), read_request(capture.request_body)
     points = data.draw(st.lists(st.integers(0, len(body)), max_size=60))
@@ -203,6 +204,7 @@ def test_a_fault_in_reading_costs_the_client_no_byte(monkeypatch, reply):
 
 
 @pytest.mark.parametrize("size", [1000, 10**7])
+@pytest.mark.slow
 def test_usage_between_two_long_arrays_is_found(size):
     counts = usage(30, 40, prompt_tokens_details={"cached_tokens": 5, "multimodal_tokens": {"image": 1}})
     logprobs = [{"7": {"logprob": -1.5, "decoded_token": "usage"}}] * 90_000

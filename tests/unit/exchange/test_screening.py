@@ -3,11 +3,7 @@
 import json
 import re
 
-import anthropic.types
-import openai.types
 import pytest
-from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
-from openai.types.responses.response_create_params import ResponseCreateParamsBase as ResponseParams
 
 from extproc.formats.engine_controls import CONTROLS
 from testkit.chat import ENFORCING, KEY, chat, error_of
@@ -210,7 +206,13 @@ async def test_a_coding_agents_request_passes_untouched(agent):
     assert agent["headers"].items() <= upstream.headers.items()
 
 
+@pytest.mark.slow
 def test_no_parameter_of_the_official_sdks_is_refused():
+    import anthropic.types  # which takes seconds
+    import openai.types
+    from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+    from openai.types.responses.response_create_params import ResponseCreateParamsBase as ResponseParams
+
     shapes = (
         ChatParams,
         ResponseParams,

@@ -252,6 +252,7 @@ def simulate(policy):
 
 
 @pytest.mark.parametrize("protect_cache", [False, True])
+@pytest.mark.slow
 def test_past_the_cache_agents_finish_twice_a_rivals_turns_and_warm_ones_do_not_queue(protect_cache):
     settings = Config(admission=AdmissionSettings(protect_cache=protect_cache))
     ours = simulate(partial(Production, settings=settings))

@@ -61,6 +61,7 @@ def test_ejections_grow_and_a_mended_pod_comes_back():
 
 @pytest.mark.parametrize("pods", ["ab", "abcd"])
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9, 1])
+@pytest.mark.slow
 def test_input_that_fails_on_any_pod_ejects_none(pods, share):
     rig, draw = Rig(pods), random.Random(2)
     drive(rig, lambda *_: draw.random() < share)

@@ -153,6 +153,7 @@ def test_what_happened_during_an_outage_is_learned_after_it():
 
 @settings(max_examples=25)
 @given(st.integers(), st.sampled_from([0.05, 0.3, 0.9]))
+@pytest.mark.slow
 def test_whatever_messages_are_lost_replicas_agree_in_the_end(seed, loss):
     wire, draw, leases, stored = Wire(), random.Random(seed), [], []
     replicas = [wire.join() for _ in range(3)]

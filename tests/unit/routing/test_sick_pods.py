@@ -220,6 +220,7 @@ def test_a_sick_pod_that_has_all_the_traffic_for_its_cache_is_found_too(fault):
 
 @pytest.mark.parametrize("tokens_per_second", [1000, 10_000, 50_000])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_long_prompts_and_clients_that_hang_up_eject_no_healthy_pod(seed, tokens_per_second):
     rig = Traffic("abc")
     draw = random.Random(seed)
@@ -392,6 +393,7 @@ def test_a_pod_is_not_called_failing_for_ever_for_want_of_traffic():
 @pytest.mark.parametrize("rate", [5, 100])
 @pytest.mark.parametrize("pods", ["a", "ab", ascii_letters[:30]], ids=len)
 @pytest.mark.parametrize("status", [429, 500, 503])
+@pytest.mark.slow
 def test_when_all_pods_fail_under_2_percent_of_1000_requests_do_and_traffic_returns(status, pods, rate):
     rig = Traffic(pods)
     for server in rig.servers.values():

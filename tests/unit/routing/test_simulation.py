@@ -46,6 +46,7 @@ def test_a_request_waits_until_it_fits_the_cache():
     assert (engine.running, len(engine.waiting)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_on_shared_prefixes_the_router_beats_least_requests():
     workload = Workload(shared_prefixes(seed=1).calls[:800])
     ours, rival = (Simulation(workload, POLICIES[name], 1).run() for name in (OURS, "least-requests"))
