@@ -161,6 +161,13 @@ class Config(Section, frozen=True):
         return not self.meter_only and (self.identifies_tenants or limited or bool(self.prices))
 
     @property
+    def connection_age_seconds(self) -> float | None:
+        """When grpcio has Envoy replace a connection. A drain delay shows that a Service is in front."""
+        given = self.grpc.max_connection_age_seconds
+        seconds = self.drain.delay_seconds if given is None else given
+        return max(seconds, 1) if seconds else None
+
+    @property
     def unreachable_tenants(self) -> list[str]:
         """Those that no request can be identified as, so that their limits never apply."""
         if self.auth_mode == "header":

@@ -99,7 +99,7 @@ class Tls(Section, frozen=True):
 
 class Grpc(Section, frozen=True):
     transport: Literal["grpcio", "nghttp2"] = "grpcio"
-    max_connection_age_seconds: Annotated[float, Meta(ge=1, le=86400)] | None = None
+    max_connection_age_seconds: Annotated[float, Meta(ge=0, le=86400)] | None = None
 
 
 class Kubernetes(Section, frozen=True):

@@ -75,7 +75,7 @@ def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]
     yield from billing.check_file(installation)
     yield from clients.check_admin_routes(installation)
     yield from tenants.check_keys_can_exist(installation)
-    yield from transport.check_hand_over(installation, snapshot)
+    yield from transport.check_picker_hand_over(installation, snapshot)
 
     bindings = list(route_bindings(snapshot))
     meant = [binding for binding in bindings if routes.is_meant_for(binding, installation)]
@@ -111,6 +111,7 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
         "Timeouts and buffers": policies.check_limits(binding, processor, config),
         "The health check": transport.check_health_check(binding, processor, installation),
         "Whether a dead replica is noticed": policies.check_dead_replicas(binding, processor, installation),
+        "Whether a draining replica hands over": transport.check_routed_hand_over(binding, installation),
         "Whether clients can set our headers": policies.check_client_headers(binding, config),
         "Whether browsers may call": clients.check_cors(binding, config),
         "HTTP/1.0 and clients' request ids": clients.check_listener(binding),

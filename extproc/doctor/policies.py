@@ -128,7 +128,7 @@ def check_routing_type(binding: RouteBinding, processor: Json, config: Config) -
     if not _steers(processor, config):
         return
     if (
-        binding.settings(_BACKEND).get("routingType") or _proxy_settings(binding).get("routingType")
+        binding.settings(_BACKEND).get("routingType") or proxy_settings(binding).get("routingType")
     ) == "Service":
         text = "With routingType: Service, Envoy knows no pods and so ignores the sidecar's picks."
         yield problem(binding.subject(_BACKEND), text, "Set routingType: Endpoint.")
@@ -144,7 +144,7 @@ def check_dead_replicas(
     if not dig(processor, "backendSettings.healthCheck.active"):
         fix = "Set backendSettings.healthCheck as in deploy/examples/existing-route.yaml."
         yield warning(binding.subject("EnvoyExtensionPolicy"), f"It has no health check, so {effect}", fix)
-    elif _proxy_settings(binding).get("routingType") == "Service":
+    elif proxy_settings(binding).get("routingType") == "Service":
         text = f"Its EnvoyProxy has routingType: Service, so {effect}"
         fix = "Move that setting to a BackendTrafficPolicy on the Gateway."
         yield warning(title(binding.gateway), text, fix)
@@ -192,7 +192,7 @@ def check_authorisation(binding: RouteBinding, processor: Json, config: Config) 
     kinds = ("SecurityPolicy", _BACKEND, "EnvoyExtensionPolicy")
     settings = {key for kind in kinds for key in binding.settings(kind)}
     order = [_FILTER + name for name, setting in _FILTERS.items() if setting in settings]
-    for move in _proxy_settings(binding).get("filterOrder", ()):
+    for move in proxy_settings(binding).get("filterOrder", ()):
         name = move["name"]
         anchor = move.get("before") or move.get("after")
         if name in order and anchor in order and name != anchor:
@@ -225,7 +225,7 @@ def _listed(values: Iterable[object]) -> str:
     return "[" + ", ".join(map(str, values)) + "]"
 
 
-def _proxy_settings(binding: RouteBinding) -> Json:
+def proxy_settings(binding: RouteBinding) -> Json:
     """The Gateway's EnvoyProxy, else its class's, or both if the first merges."""
 
     def spec_of(reference: Json | None) -> Json:

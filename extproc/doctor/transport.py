@@ -5,17 +5,28 @@ from collections.abc import Iterator
 from extproc.doctor.attachment import RouteBinding
 from extproc.doctor.findings import Finding, problem
 from extproc.doctor.objects import Installation, Json, Snapshot, dig, title
+from extproc.doctor.policies import proxy_settings
 
 
-def check_hand_over(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
-    """An InferencePool's gateway dials its picker's Service, and keeps a connection until told to leave."""
-    grpc = installation.config.grpc
-    if grpc.transport != "grpcio" or grpc.max_connection_age_seconds:
-        return
+def check_picker_hand_over(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
+    """An InferencePool's gateway dials its picker's Service."""
     pools = snapshot.visible("InferencePool")
     if any(installation.is_named_by(dig(pool, "spec.endpointPickerRef", {}), pool) for pool in pools):
-        text = "As a picker, a draining replica keeps getting requests, and cuts their streams when it exits."
-        fix = "Set `grpc.maxConnectionAgeSeconds`, or `grpc.transport: nghttp2`."
+        yield from _check_hand_over(installation)
+
+
+def check_routed_hand_over(binding: RouteBinding, installation: Installation) -> Iterator[Finding]:
+    """So does Envoy Gateway, if its EnvoyProxy says so."""
+    if proxy_settings(binding).get("routingType") == "Service":
+        yield from _check_hand_over(installation)
+
+
+def _check_hand_over(installation: Installation) -> Iterator[Finding]:
+    """Behind a Service's address, Envoy keeps a connection until it is told to leave."""
+    config = installation.config
+    if config.grpc.transport == "grpcio" and not config.connection_age_seconds:
+        text = "Behind its Service's address, a draining replica keeps getting requests until it exits."
+        fix = "Set `drain.delaySeconds`, and leave `grpc.maxConnectionAgeSeconds` unset."
         yield problem(title(installation.deployment), text, fix)
 
 

@@ -68,4 +68,4 @@ def _build_transport(serve: Serve, config: Config) -> Transport:
         return Nghttp2Server(serve, config.tls)
     from extproc.envoy.grpcio_server import GrpcioServer
 
-    return GrpcioServer(serve, config.tls, config.grpc.max_connection_age_seconds)
+    return GrpcioServer(serve, config.tls, config.connection_age_seconds)

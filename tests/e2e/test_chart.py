@@ -433,6 +433,12 @@ def test_the_chart_renders_on_the_defaults_of_release_1_as_reuse_values_makes_it
     assert [each["kind"] for each in render(values, chart=chart)] == [each["kind"] for each in render(values)]
 
 
+@pytest.mark.parametrize("mode", ["shadow", "meter", "steer", "picker"])
+def test_connections_age_in_every_mode_so_that_a_draining_pod_hands_over(mode):
+    assert Chart(mode=mode).config.connection_age_seconds == 10
+    assert Chart(mode=mode, grpc={"maxConnectionAgeSeconds": 0}).config.connection_age_seconds is None
+
+
 def test_the_grace_period_outlasts_the_drain():
     default, longer = Chart(), Chart(drain={"timeoutSeconds": 3600.5})
     assert default.config.drain.delay_seconds > 0
@@ -512,7 +518,6 @@ def test_each_route_and_policy_can_be_switched_off():
 def test_a_picker_has_tls_no_fallbacks_and_no_routes():
     chart = Chart(mode="picker", pools=[{"name": "llama", "inferencePool": "llama"}], **VOLUME)
     assert (chart.config.tls.self_signed, chart.config.routing.fallbacks) == (True, 0)
-    assert chart.config.grpc.max_connection_age_seconds == 30
     assert chart.config.requests.assume_full_duplex
     assert not chart.kinds & ROUTES_AND_POLICIES
     mounted = Chart(mode="picker", tls={"secretName": "certificate"}, routing={"fallbacks": 2})

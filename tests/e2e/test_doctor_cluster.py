@@ -71,6 +71,10 @@ class Site:
 
         wait_for(found, 10, lambda: f"{phrases}, not {self.problems()}")
 
+    def configure(self, **settings):
+        config = yaml.safe_load(self.get("ConfigMap")["data"]["config.yaml"])
+        self.put("ConfigMap", "/data/config.yaml", yaml.safe_dump(config | settings))
+
     def get(self, kind, name=OURS):
         return self.cluster.http.get(f"{self._path(kind)}/{name}").raise_for_status().json()
 
@@ -355,9 +359,10 @@ def test_risks_that_may_be_chosen_are_warnings(site):
 def test_what_does_not_suit_the_transport_is_found(site):
     pool = {"selector": {"matchLabels": {"app": "llama"}}, "targetPorts": [{"number": 8000}]}
     site.add("InferencePool", "llama", pool | {"endpointPickerRef": {"name": OURS, "port": {"number": 9002}}})
+    site.expect()
+    site.configure(drain={"delaySeconds": 0})
     site.expect("a draining replica keeps getting requests")
-    config = yaml.safe_load(site.get("ConfigMap")["data"]["config.yaml"])
-    site.put("ConfigMap", "/data/config.yaml", yaml.safe_dump(config | {"grpc": {"transport": "nghttp2"}}))
+    site.configure(grpc={"transport": "nghttp2"})
     site.expect("Every replica fails its gRPC health check")
 
 
@@ -626,10 +631,8 @@ def test_what_keeps_browsers_and_proxies_out_or_lets_admin_routes_through_is_fou
     site.put(CLIENT, "/spec/headers/earlyRequestHeaders/addIfAbsent", None)
     assert said("HTTP/1.0") and said("x-request-id")
 
-    config = yaml.safe_load(site.get("ConfigMap")["data"]["config.yaml"])
     origins = ["https://app.example.com"]
-    config |= {"cors": {"origins": origins}, "passthroughPaths": ["/*"]}
-    site.put("ConfigMap", "/data/config.yaml", yaml.safe_dump(config))
+    site.configure(cors={"origins": origins}, passthroughPaths=["/*"])
     site.expect("Pages of https://app.example.com cannot", "Every tenant can call")
     site.add("SecurityPolicy", "cors", {"targetRefs": [GATEWAY], "cors": {"allowOrigins": origins}})
     site.expect("Every tenant can call")

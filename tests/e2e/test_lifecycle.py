@@ -184,7 +184,7 @@ class ClusterIp:
 def test_a_draining_replica_behind_one_address_hands_over_and_cuts_no_stream(run):
     pod = run(Pod())
     release = held_stream(pod)
-    config = {"pools": [pool(pod)], "tls": {"selfSigned": True}, "grpc": {"maxConnectionAgeSeconds": 1}}
+    config = {"pools": [pool(pod)], "tls": {"selfSigned": True}, "drain": {"delaySeconds": 1}}
     old, new = run(Sidecar(config)), run(Sidecar(config))
     service = run(ClusterIp(old))
     envoy = run(Envoy([service], {"default": [pod.address]}))

@@ -58,10 +58,26 @@ circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRe
   backendSettings:
     circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRequests: 16384}
     timeout: {tcp: {connectTimeout: 1s}}
-    {{- $check := dict "type" "GRPC" "grpc" (dict "service" "readiness") }}
-    {{- /* Envoy Gateway's gRPC check has slashes in its authority, which nghttp2 refuses. */}}
-    {{- if eq (($.Values.grpc).transport | default "") "nghttp2" }}{{ $check = dict "type" "TCP" "tcp" dict }}{{ end }}
-    {{- include "extproc.replicaHealthCheck" $check | nindent 4 }}
+    {{- include "extproc.replicaHealthCheck" (include "extproc.processorCheck" $ | fromYaml) | nindent 4 }}
+{{- end -}}
+
+{{/*
+Envoy Gateway 1.9's gRPC check has slashes in its authority, which nghttp2 refuses. A process that hangs still takes
+connections, so we then ask its API port. That is by raw bytes, since 1.10's HTTP check would speak HTTP/2 there,
+and not under TLS, which Envoy would speak there too.
+*/}}
+{{- define "extproc.processorCheck" -}}
+{{- if ne ((.Values.grpc).transport | default "") "nghttp2" -}}
+{type: GRPC, grpc: {service: readiness}}
+{{- else if (.Values.tls).secretName -}}
+{type: TCP, tcp: {}}
+{{- else -}}
+type: TCP
+overrides: {port: 8081}
+tcp:
+  send: {type: Text, text: "HEAD / HTTP/1.1\r\nhost: extproc\r\n\r\n"}
+  receive: {type: Text, text: HTTP/1.1 404}
+{{- end -}}
 {{- end -}}
 
 {{/* Finds a dead replica long before Kubernetes does. If none passes, Envoy tries them all. Takes the kind of check. */}}

@@ -75,8 +75,6 @@
   {{- $_ = set $config "requests" (set $config.requests "assumeFullDuplex" (dig "assumeFullDuplex" true $config.requests)) -}}
   {{- $routing := $config.routing | default dict -}}
   {{- $_ = set $config "routing" (set $routing "fallbacks" (dig "fallbacks" 0 $routing)) -}}
-  {{- /* The gateway dials the Service's address, so only a new connection can reach a new pod. */ -}}
-  {{- $_ = set $config "grpc" (merge ($config.grpc | default dict) (dict "maxConnectionAgeSeconds" 30)) -}}
 {{- end -}}
 {{- toYaml $config -}}
 {{- end -}}
