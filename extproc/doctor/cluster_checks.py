@@ -11,6 +11,7 @@ from extproc.doctor import (
     pools,
     prefill,
     providers,
+    replicas,
     routes,
     running,
     tenants,
@@ -40,6 +41,7 @@ async def examine_cluster(
         fix = "Check --kubeconfig, --context and --namespace. Outside Kubernetes, give only --url."
         return [problem("cluster", f"It cannot be examined. {error}", fix)]
     snapshot = fetcher.snapshot
+    findings += routes.check_controllers(snapshot)
     if snapshot.only_in:
         kinds = ", ".join(snapshot.only_in)
         findings.append(
@@ -67,9 +69,10 @@ def _envoys_calling(installation: Installation, snapshot: Snapshot) -> list[Json
 def examine(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:
     """Runs every check of one installation."""
     subject = title(installation.deployment)
-    for check in (pools.check_replicas, pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
+    for check in (replicas.check_readiness, replicas.check_starts, replicas.check_exits):
         yield from check(installation)
-    yield from pools.check_init_containers(installation)
+    for check in (pools.check_selectors, pools.check_rights, pools.check_cached_tokens):
+        yield from check(installation)
     yield from prefill.check_prefillers(installation)
     yield from pools.check_aliases(installation)
     yield from billing.check_file(installation)

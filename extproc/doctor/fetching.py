@@ -23,6 +23,7 @@ from extproc.fleet.kubernetes_api import KubernetesApi, KubernetesError
 from extproc.fleet.pods import role_of
 
 SIDECAR_LABEL = "app.kubernetes.io/name=llm-extproc"
+CONTROLLER_LABEL = "control-plane=envoy-gateway"
 PAGE_SIZE = 500
 
 _GATEWAY_API = "/apis/gateway.networking.k8s.io/v1"
@@ -81,6 +82,10 @@ class Fetcher:
             if kind == "HTTPRoute":
                 routes = self.snapshot.visible(kind)
                 near |= {resolve(ref, each)[0] for each in routes for ref in dig(each, "spec.parentRefs", ())}
+        try:
+            self.snapshot.controllers = await self._list("Deployment", "", CONTROLLER_LABEL)
+        except KubernetesError as error:
+            self.findings.append(not_checked("cluster", f"Envoy Gateway's version: {error}"))
         for installation in installations:
             installation.services = [
                 service

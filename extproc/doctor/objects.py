@@ -20,6 +20,7 @@ class Snapshot:
     """The cluster's objects, and how much of each kind the user was allowed to see."""
 
     objects: dict[str, list[Json]] = field(default_factory=dict)  # by kind
+    controllers: list[Json] = field(default_factory=list)  # Envoy Gateway's Deployments
     missing_crds: set[str] = field(default_factory=set)
     # For each kind that could not be listed everywhere, the namespaces in which it could.
     only_in: dict[str, set[str]] = field(default_factory=dict)

@@ -25,28 +25,6 @@ from extproc.doctor.routes import pool_header_values
 CACHED_TOKENS_FLAGS = {"vLLM": "--enable-prompt-tokens-details", "SGLang": "--enable-cache-report"}
 
 
-def check_replicas(installation: Installation) -> Iterator[Finding]:
-    deployment = installation.deployment
-    if not dig(deployment, "status.observedGeneration"):
-        yield not_checked(title(deployment), "Whether a replica is ready: it has no status yet.")
-    elif not dig(deployment, "status.readyReplicas"):
-        text = "No replica is ready, so Envoy refuses requests or lets them pass uncounted."
-        yield problem(title(deployment), text, "`kubectl describe` and `kubectl logs` on its pods say why.")
-    elif dig(deployment, "spec.replicas") == 1:
-        text = "It has one replica, so a node drain or an eviction takes it down until the next is ready."
-        yield warning(title(deployment), text, "For maintenance without a gap, set replicas: 2.")
-
-
-def check_init_containers(installation: Installation) -> Iterator[Finding]:
-    """Finds a new pod that cannot start, which the Deployment's status hides while old ones are ready."""
-    for pod in installation.replicas:
-        for status in dig(pod, "status.initContainerStatuses", ()):
-            ended = dig(status, "state.terminated") or dig(status, "lastState.terminated", {})
-            if ended.get("exitCode") and not status["ready"]:
-                text = f"Its init container {status['name']} fails. {ended.get('message', '')}".strip()
-                yield problem(title(pod), text, f"`kubectl logs -c {status['name']}` has the rest.")
-
-
 def check_aliases(installation: Installation) -> Iterator[Finding]:
     for text in chained_aliases(installation.config):
         yield warning(title(installation.deployment), text, CHAINED_ALIAS_FIX)

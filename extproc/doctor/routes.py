@@ -26,6 +26,7 @@ from extproc.formats.apis import INFERENCE_PATHS
 
 EXTENSION = "EnvoyExtensionPolicy"
 POLICY_KINDS = (EXTENSION, "BackendTrafficPolicy", "ClientTrafficPolicy", "SecurityPolicy")
+OLDEST_ENVOY_GATEWAY = (1, 9)
 
 _PATH_TYPES = ("PathPrefix", "RegularExpression", "Exact")  # in rising precedence
 
@@ -58,6 +59,14 @@ def is_meant_for(binding: RouteBinding, installation: Installation) -> bool:
         binding.rule.get("backendRefs")
     )
     return any(ours) and infers and _pods_behind(binding, installation) != set()
+
+
+def check_controllers(snapshot: Snapshot) -> Iterator[Finding]:
+    for deployment in snapshot.controllers:
+        found = re.match(r"v?([1-9]\d*)\.(\d+)", labels_of(deployment).get("app.kubernetes.io/version", ""))
+        if found and (int(found[1]), int(found[2])) < OLDEST_ENVOY_GATEWAY:
+            text = f"Envoy Gateway {found[0]} is out of support, and lacks shadow mode and merged processors."
+            yield warning(title(deployment), text, "Upgrade it to 1.9 or 1.10.")
 
 
 def check_policy_targets(installation: Installation, snapshot: Snapshot) -> Iterator[Finding]:

@@ -17,6 +17,9 @@ MAX_STALE_SECONDS = 180
 # Envoy learns of a new pod a little after we do, so a few picks are always ignored.
 USUAL_IGNORED_PICKS = 10
 USUAL_IGNORED_SHARE = 0.01
+# A few clients always hang up.
+USUAL_ESTIMATED_TOKENS = 100_000
+USUAL_ESTIMATED_SHARE = 0.1
 
 
 class Metrics:
@@ -31,8 +34,8 @@ class Metrics:
     def has(self, name: str) -> bool:
         return bool(self._samples[name])
 
-    def total(self, name: str) -> float:
-        return sum(sample.value for sample in self._samples[name])
+    def total(self, name: str, **labels: str) -> float:
+        return sum(sample.value for sample in self._samples[name] if labels.items() <= sample.labels.items())
 
     def is_zero(self, name: str) -> bool:
         """False also for a series that is absent, as those of a part that is not in use are."""
@@ -97,6 +100,11 @@ def _losing_usage(subject: str, metrics: Metrics) -> Iterator[Finding]:
     if stages := metrics.labels_above("extproc_internal_faults_total", "stage"):
         text = f"Since it started, it has hit bugs in: {stages}. Requests may have gone uncounted."
         yield warning(subject, text, _runbook("Report the log's traceback", "ExtprocInternalFaults"))
+    tokens = metrics.total("extproc_tokens_total", type="input")
+    estimated = metrics.total("extproc_tokens_total", type="input", source="estimated")
+    if estimated > max(USUAL_ESTIMATED_TOKENS, USUAL_ESTIMATED_SHARE * tokens):
+        text = f"Since it started, {estimated / tokens:.0%} of the input tokens that it billed are estimates."
+        yield warning(subject, text, _runbook("Find why replies lack counts", "ExtprocUsageEstimated"))
     if gaps := metrics.labels_above("extproc_billing_gaps", "subject"):
         text = f"A price or a limit does not do what it seems to, for: {gaps}."
         yield problem(subject, text, _runbook("Its log's `billing gap` lines say how", "ExtprocBillingGap"))

@@ -36,5 +36,5 @@ def check_health_check(
     kind = dig(processor, "backendSettings.healthCheck.active.type")
     if kind == "GRPC" and installation.config.grpc.transport == "nghttp2":
         text = "Every replica fails its gRPC health check, whose authority nghttp2 refuses."
-        fix = "Use `type: TCP` and `tcp: {}` in backendSettings.healthCheck.active."
+        fix = "Use `type: TCP` in backendSettings.healthCheck.active, as the chart does."
         yield problem(binding.subject("EnvoyExtensionPolicy"), text, fix)

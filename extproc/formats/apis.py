@@ -67,6 +67,7 @@ class Api(Struct, frozen=True, dict=True):
 
 UNKNOWN = Api("other", PLAIN, "unknown")
 _RERANK = Api("rerank", PLAIN, provider_api="rerank")
+_SCORE = Api("score", PLAIN, is_lenient=True)
 _TOKENIZER = Api("other", PLAIN, "count_tokens", is_lenient=True)
 _IMAGES = Api("images", PLAIN, "unmetered", takes_forms=True, is_lenient=True)
 _MODELS = Api("other", PLAIN, "models")
@@ -83,7 +84,8 @@ _POSTS = {
     "/v1/rerank": _RERANK,
     "/v1/reranking": _RERANK,
     "/v2/rerank": _RERANK,
-    "/v1/score": Api("score", PLAIN, is_lenient=True),
+    "/v1/score": _SCORE,
+    "/generative_scoring": _SCORE,
     "/classify": Api("classify", PLAIN, is_lenient=True),
     "/pooling": Api("pooling", PLAIN, is_lenient=True),
     "/v1/audio/transcriptions": Api("transcription", TRANSCRIPTS, takes_forms=True, is_lenient=True),

@@ -226,6 +226,7 @@ def test_every_setting_reaches_the_sidecar_unchanged():
         ({"pools": [LLAMA | {"prefill": {"selector": "a=b", "endpoints": []}}]}, "/pools/0/prefill"),
         ({"pools": [LLAMA | {"apiKeyEnv": "LLAMA_KEY"}]}, "LLAMA_KEY, which is not in extraEnv"),
         ({"providers": [OPENAI | {"url": "http://a.example"}]}, "/providers/0/url"),
+        ({"providers": [OPENAI | {"url": "https://litellm:4000/v1.0"}]}, "needs a full DNS name"),
         ({"providers": [OPENAI], "mode": "picker"}, "need httpRoute.enabled"),
         ({"tenantDefaults": {"providers": ["openai"]}}, "`openai` is named, but"),
         ({"pools": [LLAMA | WAKE | {"service": {"name": "mine"}}]}, "set service.portName"),
@@ -437,6 +438,11 @@ def test_the_chart_renders_on_the_defaults_of_release_1_as_reuse_values_makes_it
 def test_connections_age_in_every_mode_so_that_a_draining_pod_hands_over(mode):
     assert Chart(mode=mode).config.connection_age_seconds == 10
     assert Chart(mode=mode, grpc={"maxConnectionAgeSeconds": 0}).config.connection_age_seconds is None
+
+
+def test_the_listener_takes_http_1_0_and_a_header_with_an_underscore():
+    listener = Chart().spec("ClientTrafficPolicy")
+    assert (listener["http1"], listener["headers"]["withUnderscoresAction"]) == ({"http10": {}}, "DropHeader")
 
 
 def test_the_grace_period_outlasts_the_drain():

@@ -85,6 +85,8 @@ class Site:
 
     def add_schemaless_crd(self, kind, plural):
         """Stands in for a CRD of Envoy Gateway's that the tests' data lacks. It stays."""
+        if self.cluster.http.get(f"/apis/{ENVOY}/{plural}").is_success:
+            return
         anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
         spec = {
             "group": "gateway.envoyproxy.io",
@@ -389,6 +391,44 @@ def test_an_init_container_that_keeps_a_new_replica_from_starting_is_quoted(site
     site.expect()
 
 
+def test_pods_that_the_cluster_refuses_are_found(site):
+    refusal = condition("ReplicaFailure", "True", "FailedCreate", "runAsUser: Invalid value: 65532")
+    site.put("Deployment", "/status", {"conditions": [refusal]})
+    site.expect("cannot be made: runAsUser")
+
+
+def test_a_replica_that_was_killed_is_pointed_out(site):
+    site.add_pod("replica", site.get("Deployment")["spec"]["selector"]["matchLabels"], ready=False)
+    status = {"name": "extproc", "image": "", "imageID": "", "restartCount": 1, "ready": False}
+    status["lastState"] = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+    site.cluster.set_status("replica", "llm", False, containerStatuses=[status])
+    assert "extproc has died (OOMKilled)" in warnings(site)
+
+
+@pytest.mark.parametrize(("version", "is_old"), [("v1.8.3", True), ("v1.10.0", False), ("latest", False)])
+def test_an_envoy_gateway_that_is_out_of_support_is_pointed_out(site, version, is_old):
+    labels = {"control-plane": "envoy-gateway", "app.kubernetes.io/version": version}
+    metadata = {"name": "envoy-gateway", "labels": labels}
+    site.add("Deployment", "envoy-gateway", site.get("Deployment")["spec"], metadata=metadata)
+    assert ("out of support" in warnings(site)) == is_old
+
+
+def test_an_alias_of_an_alias_is_pointed_out(site):
+    site.configure(models=[{"name": name, "targets": [{"model": to}]} for name, to in ("ab", "bc")])
+    assert "`a`" in warnings(site) and "`b`" in warnings(site)
+
+
+def test_a_picker_that_names_no_pod_or_counts_on_failing_open_is_found(site):
+    picker = {"name": OURS, "port": {"number": 9002}, "failureMode": "FailOpen"}
+    pool = {"selector": {"matchLabels": {"app": "llama"}}, "targetPorts": [{"number": 8000}]}
+    site.add("InferencePool", "llama", pool | {"endpointPickerRef": picker})
+    site.delete(EXTENSION)
+    assert "may pass unchecked" in warnings(site)
+    site.configure(meterOnly=True)
+    assert "Envoy AI Gateway ignores FailOpen" in warnings(site)
+    site.expect("never names a pod")
+
+
 def test_a_status_that_is_not_retried_is_remarked_on(site):
     site.put(BACKEND, "/spec/retry/retryOn/httpStatusCodes", [503])
     assert [each.verdict for each in site.findings() if "retry no [429]" in each.text] == ["not checked"]
@@ -461,6 +501,16 @@ def test_policies_on_the_gateway_count_unless_a_routes_own_replaces_them(site, t
 def test_a_route_is_reported_only_if_it_outranks_ours(site, route, taken):
     site.add_route("theirs", **route)
     site.expect(*[f"HTTPRoute llm/theirs: It outranks our routes for {taken}"] if taken else [])
+
+
+def test_a_service_address_in_the_envoy_proxy_needs_hand_over(site):
+    site.add_schemaless_crd("EnvoyProxy", "envoyproxies")
+    site.add("EnvoyProxy", "by-service", {"routingType": "Service"})
+    reference = {"group": "gateway.envoyproxy.io", "kind": "EnvoyProxy", "name": "by-service"}
+    site.put("Gateway", "/spec/infrastructure", {"parametersRef": reference}, "eg")
+    site.expect()
+    site.configure(grpc={"maxConnectionAgeSeconds": 0})
+    site.expect("a draining replica keeps getting requests")
 
 
 def test_authorisation_must_be_moved_before_the_sidecar(site):

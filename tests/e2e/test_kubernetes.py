@@ -470,6 +470,7 @@ def test_the_gateways_own_processors_are_kept_and_conflicts_are_named(cluster, n
     assert (grant["spec"]["from"][0]["namespace"], grant["spec"]["to"][0]["name"]) == (namespace, "guard")
     assert "already has the BackendTrafficPolicy tuning" in notes
     assert "no durable storage" in notes
+    assert "without a gap needs two replicas" in notes
 
     upgrades = {"targetRefs": [GATEWAY], "httpUpgrade": [{"type": "websocket"}]}
     cluster.apply(resource("BackendTrafficPolicy", "sockets", upgrades, namespace=infra))

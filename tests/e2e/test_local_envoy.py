@@ -20,6 +20,7 @@ from extproc.local.bootstrap import EXT_PROC, MIN_HEAP_BYTES
 from extproc.local.children import free_address
 from extproc.tenants.records import key_digest
 from testkit.https import HttpsFront
+from testkit.kubernetes import render
 from testkit.pods import Pod, json_reply
 from testkit.product import EXTPROC, Envoy, Sidecar, Up, chat, pool
 from testkit.programs import program
@@ -110,6 +111,23 @@ def test_envoy_closes_an_idle_connection_to_a_pod_itself(run):
     assert envoy.http.post(CHAT, json=chat()).status_code == 200
     counter = "/stats?filter=pool-default.upstream_cx_idle_timeout"
     wait_for(lambda: envoy.admin(counter).split()[-1] == "1", what="Envoy to close it")
+
+
+def test_envoy_lets_a_reply_be_silent_for_as_long_as_the_deadline(run):
+    envoy = run(Envoy([absent_sidecar({"requests": {"deadlineSeconds": 3600}})], {"default": []}))
+    [table] = json.loads(envoy.admin("/config_dump?resource=dynamic_route_configs"))["configs"]
+    action = table["route_config"]["virtual_hosts"][0]["routes"][-1]["route"]
+    assert (action["timeout"], action["idle_timeout"]) == ("0s", "3610s")
+
+
+def test_the_charts_raw_health_check_gets_its_answer_again_and_again(run):
+    values = {"gateway": {"name": "eg"}, "pools": [pool(run(Pod()))], "grpc": {"transport": "nghttp2"}}
+    [policy] = (each for each in render(values) if each["kind"] == "EnvoyExtensionPolicy")
+    check = policy["spec"]["extProc"][0]["backendSettings"]["healthCheck"]["active"]["tcp"]
+    with socket.create_connection(split_address(run(Sidecar()).api_address), timeout=30) as connection:
+        for _ in range(2):
+            connection.sendall(check["send"]["text"].encode())
+            assert check["receive"]["text"].encode() in connection.recv(4096)
 
 
 def test_an_open_connection_reaches_a_pool_that_a_reload_adds(run):

@@ -54,6 +54,7 @@ def test_a_span_continues_the_callers_trace_and_is_sent_before_exit(run, collect
     assert span.start_time_unix_nano < span.end_time_unix_nano
     expected = {
         "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
         "gen_ai.request.model": "m",
         "gen_ai.request.max_tokens": 5,
         "gen_ai.request.temperature": 0.5,

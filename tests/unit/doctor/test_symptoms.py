@@ -12,6 +12,8 @@ from testkit.programs import ROOT
 WELL = {
     "open_requests": 0,
     "requests_total": 5000,
+    'tokens_total{type="input",source="reported"}': 9_500_000,
+    'tokens_total{type="input",source="estimated"}': 500_000,
     "config_valid": 1,
     "database_up": 1,
     "database_free_bytes": 160,
@@ -70,6 +72,7 @@ def no_pause(monkeypatch):
         ({"ledger_gaps_total": 1}, "LedgerGap"),
         ({"database_free_bytes": 140}, "VolumeNearlyFull"),
         ({'internal_faults_total{stage="stream"}': 1}, "InternalFaults"),
+        ({'tokens_total{type="input",source="estimated"}': 2_000_000}, "UsageEstimated"),
         ({'billing_gaps{subject="m"}': 1}, "BillingGap"),
         ({"valkey_up": 0, "peers_in_step": 0}, "ValkeyDown"),
         ({"peers_in_step": 0}, "PeersUnheard"),

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from extproc.domain.values import Usage
+from extproc.formats.apis import INFERENCE_PATHS
 from testkit.audio import FORM, form, part, wav
 from testkit.stream import OTHER_POD, POD, running
 from testkit.tenants import signed, tenant
@@ -152,6 +153,33 @@ async def test_the_log_has_a_forms_fields_and_not_its_file():
     async with running({"log": {"text": True}}, PODS) as rig:
         await send(rig, TRANSCRIBE, form(model="whisper", file=RECORDING), SECONDS)
         assert json.loads(rig.only_outcome().prompt.data) == {"model": "whisper", "file": "[96044 bytes cut]"}
+
+
+@pytest.mark.parametrize("path", INFERENCE_PATHS)
+async def test_every_route_that_runs_a_model_is_routed_aliased_confined_and_metered(path):
+    acme = with_acme({"requests": 1, "per": "day"}, models=["ears"])
+    config = (
+        ALIAS
+        | acme
+        | {"passthroughPaths": ["/v1/images/*", "/images/*", "/v1/audio/speech", "/audio/speech"]}
+    )
+    async with running(config, PODS) as rig:
+        assert refusal_of(await send(rig, path, {"model": "llama"})) == (404, "model_not_found")
+        envoy = await send(rig, path, {"model": "ears"}, {"usage": {"input_tokens": 7, "output_tokens": 0}})
+        assert (envoy.destination, json.loads(envoy.upstream.body)["model"]) == (OTHER_POD, "whisper")
+        assert (rig.outcomes[-1].model, rig.outcomes[-1].usage.input) == ("whisper", 7)
+        assert refusal_of(await send(rig, path, {"model": "ears"}))[0] == 429
+
+
+@pytest.mark.parametrize("path", ["/generate", "/infill", "/v2/embed", "/v1/systemone", "/invocations"])
+async def test_an_engines_own_api_is_closed_or_else_routed_confined_and_billed_its_usage(path):
+    acme = with_acme(models=["whisper"])
+    async with running(acme, PODS) as rig:
+        assert refusal_of(await send(rig, path, {"model": "whisper"})) == (404, "unknown_path")
+        rig.reload(acme | {"passthroughPaths": [path]})
+        assert refusal_of(await send(rig, path, {"model": "llama"})) == (404, "model_not_found")
+        envoy = await send(rig, path, {"model": "whisper"}, {"usage": {"input_tokens": 7}})
+        assert (envoy.destination, rig.outcomes[-1].usage.input) == (OTHER_POD, 7)
 
 
 @pytest.mark.parametrize("path", ["/v1/score", "/classify", "/pooling"])

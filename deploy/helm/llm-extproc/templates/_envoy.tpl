@@ -62,7 +62,7 @@ circuitBreaker: {maxConnections: 16384, maxParallelRequests: 16384, maxPendingRe
 {{- end -}}
 
 {{/*
-Envoy Gateway 1.9's gRPC check has slashes in its authority, which nghttp2 refuses. A process that hangs still takes
+Envoy Gateway's gRPC check has slashes in its authority, which nghttp2 refuses. A process that hangs still takes
 connections, so we then ask its API port. That is by raw bytes, since 1.10's HTTP check would speak HTTP/2 there,
 and not under TLS, which Envoy would speak there too.
 */}}

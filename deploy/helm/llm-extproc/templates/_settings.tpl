@@ -151,6 +151,9 @@
     {{- fail (printf "`%s` takes its key from %s, which is not in extraEnv. Add it there, or set apiKey instead." .name .apiKeyEnv) -}}
   {{- end -}}
 {{- end -}}
+{{- range .Values.providers }}{{ if not (contains "." (urlParse .url).host) -}}
+  {{- fail (printf "The provider `%s` needs a full DNS name in its url, such as NAME.NAMESPACE.svc.cluster.local." .name) -}}
+{{- end }}{{ end -}}
 {{- $named := (.Values.tenantDefaults | default dict).providers | default list -}}
 {{- range .Values.tenants }}{{ $named = concat $named (.providers | default list) }}{{ end -}}
 {{- range .Values.models -}}
