@@ -8,12 +8,12 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 
-import grpc
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.struct_pb2 import Struct
 
 from extproc.envoy.wire import ext_proc_pb2 as wire
 from testkit.clock import until_idle
+from testkit.wires import open_wire
 
 NONE = "NONE"
 STREAMED = "STREAMED"
@@ -57,7 +57,7 @@ class Delivered:
 
 
 class SimulatedEnvoy:
-    """`serve` is the gRPC handler. Without `says_modes` no message has a `protocol_config`."""
+    """`serve` takes the call. Without `says_modes` no message has a `protocol_config`."""
 
     def __init__(self, serve, request=BUFFERED, response=STREAMED, *, observing=False, says_modes=True):
         self.upstream = Delivered()
@@ -70,13 +70,13 @@ class SimulatedEnvoy:
         self._says_modes = says_modes and not observing
         self._unanswered = deque()
         self._is_answered_locally = False
-        self._context = _Context()
-        self._handler = asyncio.create_task(serve(self._context))
+        self._wire = open_wire()
+        self._handler = asyncio.create_task(serve(self._wire.call))
 
     @property
     def closed(self):
         """The name of the status with which the processor ended the stream, or None while it is open."""
-        return self._context.code.name if self._handler.done() else None
+        return self._wire.code.name if self._handler.done() else None
 
     @property
     def kinds(self):
@@ -149,7 +149,7 @@ class SimulatedEnvoy:
             message.protocol_config.SetInParent()
             message.protocol_config.request_body_mode = self._modes["request"]
             message.protocol_config.response_body_mode = self._modes["response"]
-        self._context.inbox.put_nowait(message.SerializeToString())
+        self._wire.post(message.SerializeToString())
         direction, part = message.WhichOneof("request").split("_")
         if self._observing:
             self._deliver(message)
@@ -159,12 +159,10 @@ class SimulatedEnvoy:
     def leave(self, how="exhausted"):
         """Like `hang_up`, but the processor has not run yet when it returns."""
         self._unanswered.clear()
-        self._context.outbox.clear()
-        self._context.is_reset = True
+        self._wire.outbox.clear()
+        self._wire.reset()
         if how == "cancelled":
             self._handler.cancel()
-        else:
-            self._context.inbox.put_nowait(grpc.aio.EOF)
 
     async def hang_up(self, how="exhausted"):
         self.leave(how)
@@ -174,8 +172,8 @@ class SimulatedEnvoy:
     async def catch_up(self):
         """Lets the processor run, and applies what it has written."""
         await until_idle()
-        while self._context.outbox:
-            self.replies.append(_decode(self._context.outbox.popleft()))
+        while self._wire.outbox:
+            self.replies.append(_decode(self._wire.outbox.popleft()))
             self._apply(self.replies[-1])
         if self._handler.done() and not self._handler.cancelled():
             self._handler.result()
@@ -253,40 +251,6 @@ class SimulatedEnvoy:
             self.was_reset = True
         else:
             self.client = Delivered({":status": str(reply.status), **reply.headers}, reply.body, ended=True)
-
-
-class _Context:
-    """The part of grpc.aio's ServicerContext that a handler of bytes uses."""
-
-    def __init__(self):
-        self.inbox = asyncio.Queue()
-        self.outbox = deque()
-        self.code = grpc.StatusCode.OK
-        self.is_reset = False
-        self._is_aborted = False
-
-    async def read(self):
-        await asyncio.sleep(0)
-        message = await self.inbox.get()
-        if message is grpc.aio.EOF:
-            self.inbox.put_nowait(message)
-        return message
-
-    async def write(self, reply):
-        await asyncio.sleep(0)
-        if self.is_reset:
-            raise grpc.aio.InternalError("the stream has been reset")
-        self.outbox.append(reply)
-
-    async def abort(self, code):
-        self.code = code
-        self.is_reset = self._is_aborted = True
-        self.inbox.put_nowait(grpc.aio.EOF)
-        raise grpc.aio.AbortError
-
-    def set_code(self, code):
-        if not self._is_aborted:
-            self.code = code
 
 
 def _struct(key, value):

@@ -23,7 +23,6 @@ from extproc.config import LiveConfig
 from extproc.config.loading import parse_config
 from extproc.domain.batches import Batch, Line
 from extproc.envoy.body_budget import BodyBudget
-from extproc.envoy.grpcio_call import PublicCall
 from extproc.envoy.stream import serve_stream
 from extproc.exchange.billing import Billing
 from extproc.exchange.dispatch import Dispatcher
@@ -340,8 +339,8 @@ class Rig:
         assert len(settled) == len(self._arrivals)
         assert self._has_injected_fault or not self.faults
 
-    async def _serve(self, context):
-        await serve_stream(PublicCall(context), self._pipeline, self._budget)
+    async def _serve(self, call):
+        await serve_stream(call, self._pipeline, self._budget)
 
     async def _count_tokens(self, endpoint, body):
         if "messages" in body:

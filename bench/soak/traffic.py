@@ -47,8 +47,8 @@ class FaultyPod(SimulatedServer):
         if fault == "500":
             return web.Response(status=500)
         if not fault:
-            if request.method == "POST":
-                ask = read_request(await request.read())
+            ask = read_request(await request.read() or b"{}")
+            if "seed" in ask.parameters:  # the sidecar's own probes and canaries have none
                 self._truth[ask.parameters["seed"]] = (prompt_tokens(ask), ask.max_tokens or 0)
             return await super().handle(request)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})

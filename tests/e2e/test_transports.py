@@ -67,6 +67,46 @@ async def test_a_failed_call_ends_as_internal(serving):
         assert await process(channel, b"x").code() == grpc.StatusCode.INTERNAL
 
 
+async def test_a_call_that_is_aborted_from_outside_its_task_ends_as_internal(serving):
+    calls = []
+
+    async def serve(call):
+        calls.append(call)
+        await echo(call)
+
+    async with serving(serve) as (server, channel, _):
+        call = process(channel)
+        await call.write(b"x")
+        assert await call.read() == b"x"
+        await calls[0].abort()
+        assert await call.code() == grpc.StatusCode.INTERNAL
+        await until(lambda: server.open_streams == 0)
+
+
+async def test_a_call_that_does_not_read_holds_up_its_client_and_no_other_call(serving):
+    release = asyncio.Event()
+    written = []
+
+    async def serve(call):
+        if await call.read() == b"wait":
+            await release.wait()
+        await echo(call)
+
+    def flood():
+        yield b"wait"
+        for number in range(100):
+            written.append(number)
+            yield bytes(100_000)
+
+    async with serving(serve) as (_, channel, _):
+        waiting = channel.stream_stream(f"/{SERVICE}/Process")(flood())
+        other = process(channel, b"go", *[bytes(100_000)] * 200)
+        assert len([reply async for reply in other]) == 201
+        assert len(written) < 60
+        release.set()
+        assert len([reply async for reply in waiting]) == 101
+
+
 async def test_a_call_that_its_client_cancels_ends(serving):
     async with serving() as (server, channel, _):
         calls = [process(channel) for _ in range(200)]

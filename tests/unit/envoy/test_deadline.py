@@ -22,6 +22,8 @@ from testkit.chat import (
 from testkit.simulated_envoy import BUFFERED, DUPLEX, MODES, STREAMED
 from testkit.stream import POD, running
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 DEADLINE = {"requests": {"deadlineSeconds": 2}}
 TIMED = ENFORCING | DEADLINE
 GRACE_SECONDS = 5

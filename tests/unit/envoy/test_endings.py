@@ -29,6 +29,8 @@ from testkit.chat import (
 from testkit.simulated_envoy import BUFFERED, DUPLEX, HANG_UPS, MODES, NONE, STREAMED
 from testkit.stream import POD, running
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 LEFT_MID_RESPONSE = ("aborted", 200, "connection_closed")
 
 any_hang_up = pytest.mark.parametrize("how", HANG_UPS)

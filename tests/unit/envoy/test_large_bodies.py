@@ -29,6 +29,8 @@ from testkit.chat import (
 from testkit.simulated_envoy import BUFFERED, DUPLEX, HANG_UPS, PARTIAL, STREAMED
 from testkit.stream import POD, running
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 KIB = 1024
 LARGE = large_chat(400 * KIB)
 BUDGET = {"requests": {"maxBodyBytes": 800 * KIB, "maxBufferedBytes": 600 * KIB}}

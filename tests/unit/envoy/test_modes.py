@@ -25,6 +25,8 @@ from testkit.chat import (
 from testkit.simulated_envoy import BUFFERED, DESTINATION, DUPLEX, MODES, NONE, PARTIAL, STREAMED
 from testkit.stream import OTHER_POD, POD, running
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 ASKING_FOR_USAGE = chat(stream=True, stream_options={"include_usage": True})
 PICKS_BY_BODY = (BUFFERED, PARTIAL, DUPLEX)
 SHOWS_WHOLE_RESPONSE = (STREAMED, BUFFERED, DUPLEX)
