@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from extproc.domain.values import LIMIT_OVERRUN, Outcome, Request, Usage
 from extproc.exchange.billing import Billing
-from extproc.exchange.prompt_count import PromptCount
+from extproc.exchange.pod_counts import PodCounts
 from extproc.fleet.progress import Progress
 from extproc.formats.apis import Api
 from extproc.formats.output_size import OutputSize
@@ -25,6 +25,8 @@ GRACE_SECONDS = 1
 OVERDUE_FACTOR = 3
 # A shorter pause in a stream is not taken for hidden output.
 MIN_SILENT_SECONDS = 1
+# A Responses stream with no text after this long on a working server is taken to be withholding it.
+MAX_QUEUE_SECONDS = 10
 # A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
 MARGIN_DEVIATIONS = 1.5
 USUAL_ERROR = 0.25
@@ -52,14 +54,14 @@ class Estimate:
         self._served_model = request.served_model
         self._history_tokens = history_tokens
         self._audio_seconds = parsed.audio_seconds or UNSET
-        self._count: PromptCount | None = None
+        self._count: PodCounts | None = None
         self._reported_tokens: int | None = None
         # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
         self.prompt_tokens = self._tokens_to_hold()
 
     @property
-    def count(self) -> PromptCount:
-        self._count = self._count or PromptCount(self._billing, self._tenant, self._model, self._parsed)
+    def count(self) -> PodCounts:
+        self._count = self._count or PodCounts(self._billing, self._tenant, self._model, self._parsed)
         return self._count
 
     @property
@@ -109,6 +111,9 @@ class Estimate:
         tokens = self._billing.rates.tokens_to_bill(self._tenant, self._model, self._parsed.size)
         return self._at_least_counted(self._history_tokens + tokens)
 
+    def recounted_output_tokens(self) -> int:
+        return self._capped(self.count.output_tokens)
+
     def output_tokens(self, output: OutputSize, may_hold_echo: bool) -> int:
         """For the text of a response, without the prompt if that was asked for and may be in it."""
         if not (output.pieces and self._api.generates_text):
@@ -125,7 +130,10 @@ class Estimate:
         if has_hung and progress.worked_at <= sent_at:
             return None
         if not self._generates_unseen:
-            return self.usage_by_time(0)
+            # Only on Responses does a stream that has begun look the same as one that is still in a queue.
+            may_have_begun = self._api.operation == "responses"
+            seconds = progress.worked_at - sent_at - MAX_QUEUE_SECONDS - self._slowest_prefill()
+            return self.usage_by_time(max(0, seconds) if may_have_begun else 0)
         worked_until = progress.worked_at if has_hung else now
         if progress.seconds_stalled(sent_at, now) is None and not self._parsed.max_tokens:
             # With no sign that the server still works, only a hold's worth is taken on trust.
@@ -191,15 +199,15 @@ class Estimate:
     def _at_least_counted(self, tokens: int) -> int:
         if self._reported_tokens is not None:
             return max(tokens, self._reported_tokens)
-        return max(tokens, self._history_tokens + self._count.tokens()) if self._count else tokens
+        return max(tokens, self._history_tokens + self._count.input_tokens()) if self._count else tokens
 
     @property
     def _generates_unseen(self) -> bool:
-        return self._api.generates_text and (not self._parsed.stream or self._parsed.hides_reasoning)
+        return self._api.generates_text and (not self._parsed.stream or self._parsed.hides_output)
 
     def _has_hung(self, progress: Progress, sent_at: float, now: float) -> bool:
         speed = self._speed()
-        slowest_prefill = self.prompt_tokens / speed / LEAST_PREFILL_SPEEDUP
+        slowest_prefill = self._slowest_prefill()
         if (stalled := progress.seconds_stalled(sent_at, now)) is not None:
             return stalled > GRACE_SECONDS + slowest_prefill
         # llama.cpp answers no probe during a prefill.
@@ -209,6 +217,9 @@ class Estimate:
         if self._generates_unseen:  # without a limit of its own, no wait is too long for it
             overdue += OVERDUE_FACTOR * (self._parsed.max_tokens or math.inf) * self._parsed.choices / speed
         return now - max(sent_at, progress.worked_at) > overdue
+
+    def _slowest_prefill(self) -> float:
+        return self.prompt_tokens / self._speed() / LEAST_PREFILL_SPEEDUP
 
     def _speed(self) -> float:
         return self._billing.speeds.tokens_per_second(self._tenant, self._model)

@@ -22,7 +22,7 @@ def final_usage(
     if response and usage is None and response.parser.failed_after_generating:
         return estimate.usage_by_time(now - sent_at)  # a client can provoke this, and read the text in it
     # A client can bury a finished reply's counts, under a large field that the server echoes.
-    needs_timing = ending.is_broken_off or (usage and response and response.has_uncounted_reasoning)
+    needs_timing = ending.is_broken_off or (usage and response and response.has_hidden_output)
     if not needs_timing or (response and response.is_error):
         return usage
     if response is None or not response.shows_work:
@@ -36,7 +36,7 @@ def final_usage(
         return usage if usage.source == "reported" or usage.output > timed.output else timed
     # Only a server that was seen to work meanwhile can have been generating in silence.
     silent_seconds = 0 if response.has_all_choices else max(0, progress.worked_at - response.silent_since)
-    hidden_seconds = response.seconds_of_hidden_reasoning
+    hidden_seconds = response.seconds_of_hidden_output
     if is_from_provider and response.first_text_at and "output" not in response.parser.counts():
         hidden_seconds = response.first_text_at - sent_at  # providers hide reasoning unasked
     seconds = silent_seconds + hidden_seconds

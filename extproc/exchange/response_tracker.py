@@ -12,6 +12,7 @@ from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.errors import error_type
 from extproc.formats.json_decoder import JsonDecoder, ObjectEnd
 from extproc.formats.output_size import OutputSize
+from extproc.formats.prompt_size import SampledField
 from extproc.formats.request import ParsedRequest
 from extproc.formats.stream_decoder import StreamDecoder
 
@@ -101,6 +102,15 @@ class ResponseTracker:
         return self.parser.has_input_count
 
     @property
+    def uncounted_text(self) -> list[SampledField]:
+        """A sample of an unstreamed reply's text, if that is to be billed by estimate."""
+        is_counted = "output" in self.parser.counts() and "output" not in self.parser.partial_counts()
+        may_hold_echo = self._parsed.echoes_prompt and not self.parser.usage_reports
+        if self.is_event_stream or not self._is_generating or is_counted or may_hold_echo:
+            return []
+        return self._output.samples()
+
+    @property
     def has_all_choices(self) -> bool:
         return len(self.parser.finish_reasons) >= self._parsed.choices
 
@@ -110,14 +120,14 @@ class ResponseTracker:
         return self._last_event_at or self.last_chunk_at
 
     @property
-    def has_uncounted_reasoning(self) -> bool:
-        """Whether it was told to hide its reasoning, and has given no count that includes it."""
-        return self._parsed.hides_reasoning and "output" not in self.parser.counts()
+    def has_hidden_output(self) -> bool:
+        """Whether it may be hiding reasoning or text, and has given no count that includes that."""
+        return self._parsed.hides_output and "output" not in self.parser.counts()
 
     @property
-    def seconds_of_hidden_reasoning(self) -> float:
-        """How long a stream with uncounted reasoning took to get to its text."""
-        if not self.has_uncounted_reasoning:
+    def seconds_of_hidden_output(self) -> float:
+        """How long a stream with hidden output took to get to its text."""
+        if not self.has_hidden_output:
             return 0
         return (self.first_text_at or self.silent_since) - self.first_chunk_at
 

@@ -73,16 +73,22 @@ class Settler:
 
     def _raise_to_recount(self, exchange: "Exchange", settled: Outcome) -> Outcome:
         assert settled.usage is not None
-        usage = replace(settled.usage, input=max(settled.usage.input, exchange.estimate.input_tokens()))
+        usage = replace(
+            settled.usage,
+            input=max(settled.usage.input, exchange.estimate.input_tokens()),
+            output=max(settled.usage.output, exchange.estimate.recounted_output_tokens()),
+        )
         cost = self._billing.cost(usage, settled.model)
         if exchange.reservation:
-            exchange.reservation.add_to_settled(usage.input - settled.usage.input, cost - settled.cost)
+            exchange.reservation.add_to_settled(usage.total - settled.usage.total, cost - settled.cost)
         return replace(settled, usage=usage, cost=cost)
 
 
 def _start_recounts(exchange: "Exchange") -> list[asyncio.Task[None]]:
     if lease := exchange.placement.lease:
         exchange.estimate.count.count_media(lease.endpoint)
+        if exchange.response:
+            exchange.estimate.count.count_output(lease.endpoint, exchange.response.uncounted_text)
     return exchange.recount_text()
 
 

@@ -2,7 +2,7 @@
 
 from operator import add
 
-from extproc.formats.prompt_size import PromptSize
+from extproc.formats.prompt_size import PromptSize, SampledField
 from extproc.formats.text_features import Sample
 
 # Text is measured in runs of this size, which costs a chunk next to nothing.
@@ -20,6 +20,7 @@ class OutputSize:
         self._echoes = echoes
         self._unmeasured = bytearray()
         self._counts: list[float] = []
+        self._first_sample: SampledField | None = None
 
     def add(self, pieces: list[bytes]) -> None:
         for piece in pieces:
@@ -36,8 +37,16 @@ class OutputSize:
         self._measure()
         return PromptSize(self._counts)
 
+    def samples(self) -> list[SampledField]:
+        """Of the first run of text, which for an unstreamed reply is all of it."""
+        self._measure()
+        return [self._first_sample] if self._first_sample else []
+
     def _measure(self) -> None:
         if self._unmeasured:
-            counts = Sample(memoryview(bytes(self._unmeasured))).count_all()
+            sample = Sample(memoryview(bytes(self._unmeasured)))
+            counts = sample.count_all()
+            if self._first_sample is None:
+                self._first_sample = SampledField(sample.encoded, sample.scale, len(sample.windows), True)
             self._counts = list(map(add, self._counts, counts)) if self._counts else counts
             self._unmeasured.clear()

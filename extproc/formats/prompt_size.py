@@ -70,10 +70,10 @@ _TOKENS_PER_CUT = 0.7  # what a word costs more for being cut in two
 
 
 class SampledField(Struct, frozen=True, gc=False):
-    """The sample of one of a prompt's fields, kept so that a real tokenizer can count it."""
+    """The sample of a prompt's field or a reply's text, kept so that a real tokenizer can count it."""
 
     encoded: bytes
-    weight: float  # from the sample to the whole prompt
+    weight: float  # from the sample to the whole
     cuts: int  # between its windows
     is_verbatim: bool
 
@@ -121,8 +121,8 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     text = _NO_TEXT
     samples = []
     media_parts = []
-    messages = text_bytes = 0.0
-    media_items = token_ids = 0
+    messages = 0.0
+    media_items = token_ids = text_bytes = 0
     for key in keys:
         value = memoryview(found[key])
         repeats = _count_repeats(found, key) if has_pairs else 1
@@ -135,7 +135,8 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
             counts = sample.count_all()
         else:
             if _may_hold_media(key, value, sample) and (removed := _remove_media(value)):
-                sample = Sample(memoryview(removed[0]), window_count)
+                value = memoryview(removed[0])
+                sample = Sample(value, window_count)
                 media_items += len(removed[1]) * repeats
                 media_parts += removed[1]
             counts = sample.count_without(_SCAFFOLDING)
@@ -146,7 +147,7 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                 ) * sample.scale
         weight = sample.scale * repeats
         samples.append(SampledField(sample.encoded, weight, len(sample.windows), key in _VERBATIM_KEYS))
-        text_bytes += len(sample.encoded) * weight
+        text_bytes += len(value) * repeats
         if repeats > 1:
             counts = [count * repeats for count in counts]
         if key in _QUERY_KEYS:
@@ -155,7 +156,7 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     has_tools = len(found.get("tools", b"")) > len(b"null")
     media = PromptMedia(media_parts, size, media_options(found)) if media_parts else None
     counts = [*text, messages, media_items, templated, has_tools]
-    return PromptSize(counts, token_ids, samples, int(text_bytes), media)
+    return PromptSize(counts, token_ids, samples, text_bytes, media)
 
 
 def count_texts(value: Raw | None) -> int:

@@ -29,8 +29,11 @@ _PARAMETER_KEYS = frozenset(
 _DECODED_OPTION_KEYS = frozenset(
     ("stream_options", "timings_per_token", "echo", "prompt_logprobs", "include_reasoning")
 ).union(("previous_response_id", "store", "background"))
+# Servers hold back text that could begin one of these, which for many or long ones may be all of it.
+_STOP_KEYS = ("stop", "stop_sequences")
+_MAX_USUAL_STOP_BYTES = 128
 _OPTION_KEYS = _DECODED_OPTION_KEYS.union(
-    ("stream_interval", "tools", "prompt", "documents", "cache_salt", "request_id")
+    ("stream_interval", "tools", "prompt", "documents", "cache_salt", "request_id", *_STOP_KEYS)
 )
 # Too long for us to read, as 8.000… can be, one of these would still bind the server.
 _GUARDED_KEYS = frozenset(("model", "stream", "background", "include_reasoning", "n", *OUTPUT_LIMIT_KEYS))
@@ -56,7 +59,7 @@ class ParsedRequest(Struct, kw_only=True):
     size: PromptSize = PromptSize()
     echoes_prompt: bool = False
     may_score_prompt: bool = False  # the reply may have the probabilities of the prompt's tokens
-    hides_reasoning: bool = False
+    hides_output: bool = False  # its server may generate much that it does not send
     cache_salt: bytes = b""
     previous_response_id: str = ""
     is_stored: bool = True  # unless it sets `store` to false
@@ -88,7 +91,7 @@ def read_request(body: bytes, dialect: Dialect = PLAIN) -> ParsedRequest:
     if "stream" in found or not _PARAMETER_KEYS.isdisjoint(found):
         _read_sampling(found, dialect, parsed)
     if not _OPTION_KEYS.isdisjoint(found):
-        _read_options(found, parsed)
+        _read_options(found, dialect, parsed)
     return parsed
 
 
@@ -104,7 +107,7 @@ def _read_sampling(found: Mapping[str, Raw], dialect: Dialect, parsed: ParsedReq
         parsed.ambiguous_settings = _ambiguous_settings(settings, stream)
 
 
-def _read_options(found: Mapping[str, Raw], parsed: ParsedRequest) -> None:
+def _read_options(found: Mapping[str, Raw], dialect: Dialect, parsed: ParsedRequest) -> None:
     """Reads `_OPTION_KEYS`, which most requests lack."""
     values = {key: small_value(found[key]) for key in _DECODED_OPTION_KEYS.intersection(found)}
     if isinstance(options := values.get("stream_options"), dict):
@@ -114,11 +117,14 @@ def _read_options(found: Mapping[str, Raw], parsed: ParsedRequest) -> None:
     parsed.wants_running_timings = values.get("timings_per_token") is True
     parsed.sets_stream_interval = "stream_interval" in found
     parsed.has_tools = len(found.get("tools", b"")) > len(b"null")
-    parsed.prompts = count_texts(found.get("prompt"))
+    takes_prompts = "prompt" in found and not dialect.has_chat_template  # other APIs ignore the field
+    parsed.prompts = count_texts(found["prompt"]) if takes_prompts else 1
     parsed.documents = count_texts(found.get("documents"))
-    parsed.echoes_prompt = echo and "prompt" in found
+    parsed.echoes_prompt = echo and takes_prompts
     parsed.may_score_prompt = echo or values.get("prompt_logprobs") is not None
-    parsed.hides_reasoning = _is_off(values.get("include_reasoning"))
+    parsed.hides_output = _is_off(values.get("include_reasoning")) or any(
+        len(found.get(key, b"")) > _MAX_USUAL_STOP_BYTES for key in _STOP_KEYS
+    )
     parsed.cache_salt = bytes(found.get("cache_salt", b""))
     parsed.previous_response_id = text(values.get("previous_response_id"))
     parsed.is_stored = not _is_off(values.get("store"))

@@ -55,6 +55,9 @@ _FLOORS = [_STARTS[name].floor for name in PROMPT_FEATURES]
 # Media and tools vary as much between requests as between models, so a margin for them would never go.
 _SPREADS_FOR_MARGIN = [_STARTS[name].spread * (name in (*TEXT_FEATURES, "chats")) for name in PROMPT_FEATURES]
 
+# Padding that counts for nothing could keep a sample from meeting the text, so every byte counts a little.
+MAX_BYTES_PER_TOKEN = 40
+
 MAX_FITS = 4096
 MAX_FITS_PER_TENANT = 32
 MAX_MODELS = 256
@@ -207,7 +210,8 @@ class TokenRates:
     ) -> int:
         fit = self._find(tenant, model)
         rates = fit.rebased(shared) if fit else shared
-        return size.token_ids + round(max(_dot(rates, size.counts), _dot(floors, size.counts)))
+        by_size = size.text_bytes / MAX_BYTES_PER_TOKEN
+        return size.token_ids + round(max(_dot(rates, size.counts), _dot(floors, size.counts), by_size))
 
     def _find(self, tenant: str, model: str) -> _Fit | None:
         fits = self._fits.get(tenant)

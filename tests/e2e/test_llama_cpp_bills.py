@@ -1,5 +1,7 @@
 """With keys, prices and limits on, a tenant pays for what a real llama.cpp server did for it."""
 
+import time
+
 import pytest
 
 from testkit.billing import (
@@ -35,6 +37,11 @@ def gateway(run_for_module, llama):
     return run_for_module(BillingGateway(llama, MODEL, *limited, requests={"defaultMaxTokens": 30}))
 
 
+def is_idle(llama):
+    time.sleep(1.5)  # it notices a hang-up only after a second in which it has answered nobody
+    return not any(slot["is_processing"] for slot in llama.http.get("/slots").json())
+
+
 def tokens_in(llama, *texts):
     return sum(len(llama.http.post("/tokenize", json={"content": text}).json()["tokens"]) for text in texts)
 
@@ -66,6 +73,14 @@ def test_an_unstreamed_reply_that_counts_only_its_first_prompt_is_a_close_estima
         gateway.post("/v1/completions", {"prompt": prompts, **FOUR_TOKENS})
     )
     assert (is_close(prompt, tokens_in(llama, *prompts)), output >= 8, source) == (True, True, "estimated")
+
+
+def test_dense_output_of_a_choice_that_the_reply_does_not_count_is_recounted(gateway, llama):
+    before = llama.tokens_predicted()
+    fields = {"stop": [","], "max_tokens": 60, "temperature": 0, "grammar": "root ::= [0-9,]+"}
+    reply = gateway.post("/v1/completions", {"prompt": ["1,2,3,4", "3141592653589793"], **fields})
+    _, output, source = gateway.usage_of(reply)
+    assert (output, source) == (pytest.approx(llama.tokens_predicted() - before, abs=4), "estimated")
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
@@ -135,7 +150,7 @@ def test_a_burst_of_replies_with_no_limit_of_their_own_is_ended(gateway, llama, 
     )
     assert {line["error_code"] for line in lines} == {"rate_limit_exceeded", "limit_overrun"}
     assert any("the limit of 200 tokens per month was passed" in text for text in texts)
-    wait_for(lambda: not any(slot["is_processing"] for slot in llama.http.get("/slots").json()))
+    wait_for(lambda: is_idle(llama), 60)
 
 
 def test_the_official_sdks_are_refused_nothing(gateway):

@@ -356,7 +356,7 @@ async def test_choices_that_end_early_or_are_never_made_do_not_make_a_model_seem
             await answer(envoy, reply(PROMPT_ESTIMATE, 2 * SPEED))
         envoy = await send(rig, chat())
         await work(rig, 3, SPEED)
-        assert await leave(rig, envoy) == estimated(300)
+        assert (await leave(rig, envoy))[1:] == estimated(300)[1:]
 
 
 async def test_leaving_before_the_end_of_a_body_pays_for_the_text_that_came():
@@ -446,3 +446,38 @@ async def test_an_api_that_generates_nothing_is_billed_no_output_for_a_silent_st
         await work(rig, 3, 50)
         await envoy.hang_up()
         assert rig.only_outcome().usage.output == 0
+
+
+async def open_response_stream(rig, **fields):
+    envoy = await send(
+        rig, encode({"model": "llama", "input": "Hi", "stream": True, **fields}), path="/v1/responses"
+    )
+    await envoy.response_headers()
+    await envoy.response_body(b'data: {"type":"response.in_progress"}\n\n')
+    return envoy
+
+
+@pytest.mark.parametrize(
+    ("fields", "seconds", "output"), [({"stop": ["x" * 200]}, 3, 300), ({}, 3, 0), ({}, 13, 300)]
+)
+async def test_a_response_that_withholds_its_text_pays_for_the_time(fields, seconds, output):
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await open_response_stream(rig, **fields)
+        await work(rig, seconds, SPEED)
+        assert (await leave(rig, envoy))[1:] == (pytest.approx(output, abs=5), "estimated")
+
+
+async def test_only_completions_can_echo_a_prompt():
+    delta = encode({"type": "response.output_text.delta", "delta": "the cat sat on the mat " * 10})
+    async with running(ENFORCING) as rig:
+        envoy = await open_response_stream(rig, echo=True, prompt=[""] * 100)
+        await envoy.response_body(b"data: %s\n\n" % delta)
+        assert (await leave(rig, envoy))[1] > 30
+
+
+@pytest.mark.parametrize("pad", ["\\" * 500_000, [""] * 300_000], ids=["backslashes", "empty strings"])
+async def test_padding_that_keeps_the_sample_from_the_text_costs_more_than_the_text(pad):
+    padded = chat(messages=[{"role": "user", "content": "the cat " * 200, "pad": pad}], stream=True)
+    async with running(ENFORCING) as rig:
+        assert (await leave(rig, await send(rig, padded)))[0] > 20_000

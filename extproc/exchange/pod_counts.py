@@ -1,22 +1,24 @@
-"""What pods have counted of one request's prompt, which can only raise its estimate."""
+"""What pods have counted of one request, which can only raise its estimate."""
 
 import asyncio
+from collections.abc import Sequence
 
 from extproc.exchange.billing import Billing
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.prompt_media import PromptMedia
-from extproc.formats.prompt_size import PromptSize
+from extproc.formats.prompt_size import PromptSize, SampledField
 from extproc.formats.request import ParsedRequest
 
 # A recount that is this many times its estimate teaches the tenant's rates.
 _SURPRISE = 1.25
 
 
-class PromptCount:
+class PodCounts:
     """It is made only for a request that has media, or whose estimate is to be checked."""
 
     def __init__(self, billing: Billing, tenant: str, model: str, parsed: ParsedRequest) -> None:
         self.text_tokens: int | None = None
+        self.output_tokens = 0
         self._billing = billing
         self._tenant = tenant
         self._model = model
@@ -25,8 +27,9 @@ class PromptCount:
         self._media_tokens = 0
         self._text_task: asyncio.Task[None] | None = None
         self._media_task: asyncio.Task[None] | None = None
+        self._output_task: asyncio.Task[None] | None = None
 
-    def tokens(self) -> int:
+    def input_tokens(self) -> int:
         """Of the whole prompt, with estimates for the parts that are not counted."""
         rates = self._billing.rates
         size = self._parsed.size
@@ -55,8 +58,17 @@ class PromptCount:
             )
         self.drop_media()
 
+    def count_output(self, endpoint: Endpoint, samples: Sequence[SampledField]) -> None:
+        self._output_task = self._billing.recounter.start_text(
+            self._tenant, self._model, endpoint, samples, self._note_output
+        )
+
     def pending(self) -> list[asyncio.Task[None]]:
-        return [task for task in (self._text_task, self._media_task) if task and not task.done()]
+        tasks = (self._text_task, self._media_task, self._output_task)
+        return [task for task in tasks if task and not task.done()]
+
+    def _note_output(self, tokens: int) -> None:
+        self.output_tokens = tokens
 
     def _note_text(self, tokens: int) -> None:
         self.text_tokens = tokens
