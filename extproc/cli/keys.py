@@ -126,7 +126,7 @@ def _print_keys(keys: list[Json]) -> None:
             key["redacted_value"],
             "revoked" if key["deleted_at"] else key["status"],
             iso_time(key["expires_at"]),
-            iso_time(key["last_used_at"]) or "never",
+            iso_time(key["last_used_at"]) or "not on record",
             spell_limits(key["limits"]),
         )
         for key in keys

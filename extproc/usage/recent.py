@@ -69,7 +69,10 @@ class RecentUsage:
 
 
 class RecentRefusals:
-    """Counts the requests that we turned away, in the buckets of every span."""
+    """Counts the requests that we turned away, in the buckets of every span.
+
+    Batch lines are left out, since one that only waits is turned away every few seconds.
+    """
 
     def __init__(self, labels: Labels) -> None:
         self.since = int(time.time())
@@ -79,7 +82,7 @@ class RecentRefusals:
         }
 
     def record(self, outcome: Outcome) -> None:
-        if outcome.result != "rejected":
+        if outcome.result != "rejected" or outcome.request.batch:
             return
         model = self._labels.model(outcome.model, was_served=False)
         tenant = self._labels.tenant(outcome.request.tenant)

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import closing
+from decimal import Decimal
 from http.client import HTTPConnection
 
 import pytest
@@ -17,7 +18,8 @@ from testkit.browser import chromium
 from testkit.ledgers import fill
 from testkit.pods import JSON, Pod, Script, json_reply
 from testkit.product import Sidecar, Up, chat, pool
-from testkit.stores import finish, request_line, sdk, submit
+from testkit.services import Valkey
+from testkit.stores import command, finish, request_line, sdk, submit
 from testkit.tenants import bearer, key_of, signed, tenant
 
 CHAT = "/v1/chat/completions"
@@ -48,7 +50,7 @@ def shared(run_for_module):
         ],
         "models": [{"name": "best", "targets": [{"model": "big"}], "fallbacks": [{"model": "m"}]}],
         "tenants": [
-            *map(tenant, ("acme", "batcher", HOSTILE)),
+            *map(tenant, ("acme", "batcher", "older", HOSTILE)),
             tenant("noisy", {"requests": 0, "per": "day"}),
         ],
         "prices": [{"model": "m", "output": 1000}],
@@ -169,6 +171,7 @@ def test_a_request_opens_by_keyboard_alone(console, gateway, pod):
         "First token",
     ):
         expect(dialog).to_contain_text(text)
+    expect(dialog).to_contain_text("The terms are costs")
     console.keyboard.press("Escape")
     expect(dialog).to_be_hidden()
     expect(button).to_be_focused()
@@ -213,6 +216,11 @@ def test_hostile_names_and_prompts_stay_text(console, gateway, pod):
         assert (console.locator("img").count(), console.title()) == (1, "llm-extproc")
     console.get_by_role("link", name=HOSTILE).click()
     expect(console.locator("#tenant h2")).to_have_text(HOSTILE)
+
+
+def test_a_key_of_the_config_file_is_not_said_never_to_have_been_used(console, gateway):
+    console.goto(f"http://{gateway.admin_address}/#/tenants?tenant=older")
+    expect(console.locator("[data-title='Last used']")).to_have_text("not on record")
 
 
 def test_a_body_of_any_shape_and_its_error_are_shown(console, gateway, pod):
@@ -420,6 +428,15 @@ def test_empty_panels_say_what_to_do_and_a_lost_sidecar_shows(page, run):
         )
 
 
+def test_it_says_that_live_figures_lack_the_other_replicas_while_valkey_is_down(page, run):
+    valkey = run(Valkey())
+    sidecar = run(Sidecar({"pools": [pool(name="idle")]}, "--valkey", valkey.url))
+    page.goto(f"http://{sidecar.admin_address}/")
+    expect(page.locator("#summary")).to_have_text("0 pods · 1 replica · 0 open, 0 queued")
+    valkey.kill()
+    expect(page.locator("#summary")).to_contain_text("live figures and limits lack the other replicas")
+
+
 @pytest.fixture(scope="module")
 def many_pods(run_for_module):
     """The first has stopped, the second is frozen, and the third works but has no metrics."""
@@ -456,6 +473,11 @@ def test_a_month_of_many_tenants_is_whole_and_never_stands_under_another_label(p
     page.goto(f"http://{sidecar.admin_address}/#/overview?by=tenant&span=month")
     usage = page.locator("#usage")
     expect(usage).to_contain_text(f"Spend${int(cost) / 1e9:,.2f}")
+    _, *arguments = usage.locator("code").inner_text().split()
+    same_span = json.loads(
+        command(*arguments, "--format", "json", "--admin-url", sidecar.admin_address).stdout
+    )
+    assert sum(Decimal(row["cost"]) for row in same_span) * 10**9 == cost
     usage.get_by_text("Next").click()
     expect(usage).to_contain_text("11–20 of 2,000 tenants")
     page.get_by_label("Search usage").fill("TEAM-1999")

@@ -13,7 +13,7 @@ export function batchesPanel(state, { data, has_more: hasMore, last_id: lastId }
   const columns = [
     { title: "Batch", cell: (batch) => [h("span", { class: "id" }, batch.id), aside(moment(batch.created_at))], kind: "name" },
     { title: "Tenant", cell: (batch) => batch.tenant_name, kind: "text" },
-    { title: "State", cell: batchState, kind: "text" },
+    { title: "State", cell: batchState, kind: "text long" },
     { title: "Progress", cell: progress, kind: "text long" },
   ];
   return [

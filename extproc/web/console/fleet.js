@@ -54,7 +54,7 @@ export function poolsTable({ pools }, view) {
     attributesOf: (pool) => ({ class: pool.name === view.pool && "chosen" }),
     columns: [
       { title: "Pool", cell: name, sortBy: (pool) => pool.name, kind: "name" },
-      { title: "State", cell: poolState, kind: "text" },
+      { title: "State", cell: poolState, kind: "text long" },
       numberColumn("Pods", (pool) => pool.pods, count),
       numberColumn("Demand", (pool) => pool.demand, count),
     ],
@@ -64,7 +64,7 @@ export function poolsTable({ pools }, view) {
 function poolState(pool) {
   if (isWaking(pool)) return [badge("waking", "warn"), aside("It is wanted, and no pod is ready yet.")];
   if (pool.at_zero) return badge("scaled to zero", "dim");
-  if (!pool.pods) return [badge("no ready pod", "bad"), aside("`extproc doctor` can say why.")];
+  if (!pool.pods) return [badge("no ready pod", "bad"), aside([h("code", {}, "extproc doctor"), " can say why."])];
   if (!troubleOf(pool)) return badge("serving", "good");
   return ["unreachable", "sick"].map((kind) => pool[kind] > 0 && badge(`${count(pool[kind])} ${kind}`, "bad"));
 }
@@ -100,9 +100,9 @@ function podsTable(pods, view) {
     rows: pods.toSorted((a, b) => urgency(a) - urgency(b) || a.pool.localeCompare(b.pool) || byName(a, b)),
     wordsOf: (pod) => [pod.name, pod.address, pod.pool, pod.role, healthOf(pod).text, ...pod.models],
     columns: [
-      { title: "Pod", cell: name, sortBy: (pod) => pod.name, kind: "name" },
+      { title: "Pod", cell: name, sortBy: (pod) => pod.name, kind: "name pod" },
       { title: "Pool", cell: pool, sortBy: (pod) => pod.pool, kind: "text" },
-      { title: "Health", cell: health, sortBy: urgency, kind: "text" },
+      { title: "Health", cell: health, sortBy: urgency, kind: "text long" },
       numberColumn("Open", (pod) => pod.requests, count),
       numberColumn("Waiting", (pod) => pod.waiting, count),
       numberColumn("KV cache", (pod) => pod.cache_use, cacheUse),

@@ -33,6 +33,14 @@ const WHY_SPLIT = {
   no_prefiller: "no prefiller was ready and working",
   unsupported: "this kind of request cannot be split",
 };
+const PREFILL_ENDS = {
+  ok: "was done",
+  refused: "was refused as a bad request",
+  failed: "failed",
+  timed_out: "ran out of time",
+  no_handle: "ended with no cache to hand over",
+  abandoned: "was given up with the request",
+};
 const TERMS = {
   pending: "other prompts still to be read",
   uncached: "this prompt's uncached part",
@@ -63,6 +71,7 @@ function details(record, currency) {
   return [
     h("h3", {}, `${record.method} ${record.url}`),
     outcome in WHO_FAILED && note(WHO_FAILED[outcome], "bad"),
+    outcome in WHO_FAILED && record.batch && note("This is one try at a batch's line. If the cause can pass, the line is tried again."),
     facts({
       "Status": status(record),
       "Error type": record.error_type,
@@ -103,7 +112,7 @@ function whyItWasSplit(record) {
   const why = WHY_SPLIT[split.reason] ?? words(split.reason);
   const costs = split.split_cost != null && ` In tokens of prefill, it costs ${count(split.split_cost)} split and ${count(split.whole_cost)} whole.`;
   if (!split.prefiller) return ["Why it was not split", [`One pod did it all, because ${why}.`, costs]];
-  const result = split.result !== "" && ` The prefill ended after ${seconds(split.seconds)}: ${words(split.result)}.`;
+  const result = split.result !== "" && ` After ${seconds(split.seconds)}, the prefill ${PREFILL_ENDS[split.result] ?? words(split.result)}.`;
   return ["Why it was split", [`Its prompt went to ${podName(record, split.prefiller)}, because ${why}.`, costs, result]];
 }
 

@@ -32,7 +32,7 @@ function limitBar(limit, currency, ...extras) {
 
 function limitBars({ limits }, currency) {
   if (!limits) return aside(UNRESTORED);
-  return limits.length ? limits.map((limit) => limitBar(limit, currency)) : aside("none");
+  return limits.length ? limits.map((limit) => limitBar(limit, currency)) : h("span", { class: "dim" }, "none");
 }
 
 export function fullestPanel({ tenants, currency }) {
@@ -100,8 +100,8 @@ function editableBars(tenant, key, isEditable) {
 
 function keysTable(tenant, isEditable, view) {
   const isActive = (key) => key.state === "active";
-  const time = (title, field) =>
-    ({ title, cell: (key) => (key[field] ? moment(key[field]) : "never"), sortBy: (key) => key[field] ?? 0 });
+  const time = (title, field, ifNone) =>
+    ({ title, cell: (key) => (key[field] ? moment(key[field]) : ifNone), sortBy: (key) => key[field] ?? 0 });
   const hint = (key) => key.id !== key.name && aside(`sk-…${key.last_characters} · ${key.id}`);
   const actions = (key) => [
     isActive(key) && action("Add a limit", "limit", { key: key.id }),
@@ -115,8 +115,9 @@ function keysTable(tenant, isEditable, view) {
     columns: [
       { title: "Key", cell: (key) => [key.name, hint(key)], sortBy: (key) => key.name, kind: "name" },
       { title: "State", cell: (key) => badge(key.state, isActive(key) ? "good" : "dim") },
-      time("Last used", "last_used_at"),
-      time("Expires", "expires_at"),
+      // A key of the config file may be older than the record of its use.
+      time("Last used", "last_used_at", tenant.read_only ? "not on record" : "never"),
+      time("Expires", "expires_at", "never"),
       { title: "Limits", cell: (key) => editableBars(tenant, key, isEditable && isActive(key)), kind: "text long" },
       isEditable && { title: "Actions", cell: actions, kind: "long" },
     ].filter(Boolean),

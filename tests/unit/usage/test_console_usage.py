@@ -45,7 +45,7 @@ class Replica:
         self.refusals_api = RefusalsApi(self._refusals, asking("refusals_api"))
         self.api = ConsoleUsageApi(config, tenants, self._recent, self.refusals_api, ledger, asking("api"))
 
-    def settle(self, tenant, model="m", usage=None):
+    def settle(self, tenant, model="m", usage=None, batch=False):
         """Without usage it is a refusal. Gives the ledger's entry."""
         request = Request(
             id="r",
@@ -55,6 +55,7 @@ class Replica:
             operation="chat",
             dialect="",
             tenant=tenant,
+            batch=batch,
         )
         result = "ok" if usage else "rejected"
         outcome = Outcome(request=request, result=result, status=200, model=model, usage=usage)
@@ -97,3 +98,10 @@ async def test_replicas_add_up_and_a_silent_one_is_named():
     [total] = page["totals"]
     assert (total["requests"], total["refusals"]) == (2, 2)
     assert page["replicas_without_usage"] == page["replicas_without_refusals"] == ["gone"]
+
+
+async def test_the_tries_of_a_batch_line_that_waits_are_no_refusals():
+    replica = Replica()
+    for is_batch in (True, True, False):
+        replica.settle("acme", batch=is_batch)
+    assert [total["refusals"] for total in (await replica.usage())["totals"]] == [1]
