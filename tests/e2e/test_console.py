@@ -512,7 +512,7 @@ def test_one_of_many_is_found_and_all_fits_a_phone(page, large, many_pods):
         expect(pods.and_(page.locator(":nth-child(-n+2)")).filter(has_text=pod.address)).to_contain_text(
             "unreachable"
         )
-    for width in (1366, 390):
+    for width in (1366, 1024, 390):
         page.set_viewport_size({"width": width, "height": 800})
         assert is_all_visible()
     page.get_by_label("Search pods").fill("no metrics")
