@@ -109,6 +109,23 @@ def _check_depth(text: bytes) -> None:
             raise _problem(f"nested more than {MAX_DEPTH} deep", event.start_mark)
 
 
+def _check_has_colon(key: yaml.ScalarNode, value: yaml.Node) -> None:
+    """In braces YAML takes a word with no colon for a key with no value, so `{spend: 1,250}` would be 1."""
+    if value.value != "" or not value.tag.endswith(":null"):
+        return
+    if key.value[:1].isdecimal():
+        raise _problem("a comma ends a number; write 1250.5, not 1,250.5 or 1250,5", key.start_mark)
+    if key.end_mark.index == value.start_mark.index:
+        raise _problem("a key has no colon and no value; write it like `reportOnly: true`", key.start_mark)
+
+
+def _check_count(key: yaml.ScalarNode, value: yaml.Node) -> None:
+    """Whoever writes `tokens: 200.000` does not mean 200."""
+    is_count = key.value in ("tokens", "requests") and isinstance(value, yaml.ScalarNode)
+    if is_count and re.fullmatch(r"\d{1,3}\.000", value.value):
+        raise _problem(f"`{key.value}` is a whole number; write it without a point", value.start_mark)
+
+
 def _read_document(text: bytes, lines: dict[str, int]) -> dict[str, Any]:
     """Plain values, with each place's line noted in `lines`.
 
@@ -140,6 +157,9 @@ def _read_document(text: bytes, lines: dict[str, int]) -> dict[str, Any]:
                         raise _problem("`<<` takes a mapping", key.start_mark)
                     merged = read(base, place, depth + 1) | merged
                 continue
+            if node.flow_style:
+                _check_has_colon(key, value)
+            _check_count(key, value)
             if key.value in own:
                 raise _problem(f"the key `{key.value}` appears twice", key.start_mark)
             lines[f"{place}.{key.value}"] = key.start_mark.line + 1

@@ -45,6 +45,11 @@ def test_names_that_yaml_would_take_for_other_types_stay_text():
     ]
 
 
+@pytest.mark.parametrize("unset", ["{priority: }", "{priority: , limits: []}", "{priority: null}"])
+def test_a_key_in_braces_may_be_left_without_a_value(unset):
+    assert parse_config(f"tenantDefaults: {unset}".encode()) == parse_config(b"tenantDefaults: {}")
+
+
 def test_anchors_and_merges_work():
     config = parse_config(b"tenants:\n- &a {name: a, priority: 3}\n- {<<: *a, name: b}")
     assert [(tenant.name, tenant.priority) for tenant in config.tenants] == [("a", 3), ("b", 3)]
@@ -78,6 +83,10 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         ("models: [{name: a, targets: [{model: m}], fallbackAfterSeconds: 0}]", "needs `fallbacks`"),
         ("pools: [{name: a, endpoints: [], wake: {}}]", "`wake` needs `models`"),
         ("routing: {retryOn: [200]}", r"routing.retryOn\[0\]"),
+        ("tenantDefaults: {limits: [{spend: 1,250, per: month}]}", "line 1: .*a comma ends a number"),
+        ("prices: [{model: m, input: 0,25 }]", "a comma ends a number"),
+        ("tenantDefaults: {limits: [{spend: 1, per: day, reportOnly}]}", "no colon"),
+        (FILE.replace("200000", "200.000"), "line 12: .*`tokens` is a whole number"),
         ("- a list", "one mapping"),
         ("a:\n" + "- " * 100_000, "nest"),
         (LAUGHS, "more than 500000 values"),
