@@ -38,7 +38,7 @@ class Deployed(Sidecar):
     def __init__(
         self, cluster, namespace, name="llm-extproc", api_address=None, local=None, pod=None, **options
     ):
-        self._config_map = lambda: cluster.get("configmap", name, namespace)["data"]["config.yaml"]
+        config = cluster.get("configmap", name, namespace)["data"]["config.yaml"]
         pod = pod or cluster.get("deployment", name, namespace)["spec"]["template"]["spec"]
         container = pod["containers"][0]
 
@@ -52,17 +52,13 @@ class Deployed(Sidecar):
             key: localise(text) for key, text in environment_of(cluster, container, namespace).items()
         }
         kubeconfig = cluster.kubeconfig_for(pod["serviceAccountName"], namespace, api_address)
-        super().__init__(self._config_map(), env=self.env | {"KUBECONFIG": str(kubeconfig)}, **options)
+        super().__init__(config, env=self.env | {"KUBECONFIG": str(kubeconfig)}, **options)
 
     def write_config(self, text):
         self.config = yaml.safe_load(text)
         draft = self.directory / "config.new"
         draft.write_text(text)
         draft.replace(self.config_file)
-
-    def deliver_config_map(self):
-        """Updates the mounted file, which a kubelet does up to a minute or so late."""
-        self.write_config(self._config_map())
 
     def close(self):
         self.process.kill()  # a stop would wait out the chart's drain delay

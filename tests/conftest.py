@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import HealthCheck, settings
 
+from extproc.store.database import opened
 from testkit.services import Postgres
 from testkit.stores import Store
 
@@ -42,3 +43,14 @@ def new_store(request, tmp_path_factory):
         return lambda: Store(directory=tmp_path_factory.mktemp("data"))
     server = request.getfixturevalue("postgres")
     return lambda: Store(url=server.new_database())
+
+
+@pytest.fixture
+def store(new_store):
+    return new_store()
+
+
+@pytest.fixture
+async def database(store):
+    async with opened(store.driver()) as database:
+        yield database

@@ -10,7 +10,6 @@ import pytest
 
 from extproc.domain.ledger import DAY, DIMENSIONS, HOUR, PERIODS, Counts, Totals, UsageKey, UsageQuery
 from extproc.store import rollups
-from extproc.store.database import opened
 from extproc.store.ledger import SqlLedger
 from testkit.ledgers import fill, summed_by_minute
 from testkit.stores import Store
@@ -24,14 +23,8 @@ EVERYTHING = UsageQuery(start=0, end=2 * END, bucket="month", group_by=DIMENSION
 
 
 @pytest.fixture
-def store(new_store):
-    return new_store()
-
-
-@pytest.fixture
-async def ledger(store):
-    async with opened(store.driver()) as database:
-        yield SqlLedger(database)
+def ledger(database):
+    return SqlLedger(database)
 
 
 async def roll_up(ledger, until):

@@ -9,7 +9,6 @@ import psutil
 import pytest
 from structlog.testing import capture_logs
 
-from extproc.store.database import opened
 from extproc.store.drivers import SQLITE_FILE, Sqlite
 from extproc.store.ledger import SqlLedger
 from extproc.usage import ledger as writing
@@ -21,12 +20,6 @@ from testkit.stores import Store
 @pytest.fixture
 def store(tmp_path):
     return Store(directory=tmp_path / "data")
-
-
-@pytest.fixture
-async def database(store):
-    async with opened(store.driver()) as database:
-        yield database
 
 
 def minutes_in(store):

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 
-import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
@@ -19,11 +18,6 @@ ENDLESS = (
 )
 ASLEEP = "SELECT pg_sleep(600) AS endless"
 RUNNING = f"SELECT 1 FROM pg_stat_activity WHERE state = 'active' AND query = '{ASLEEP}'"
-
-
-@pytest.fixture
-def store(new_store):
-    return new_store()
 
 
 async def test_files_are_read_beside_reports_and_a_report_stops_when_its_caller_hangs_up(store):

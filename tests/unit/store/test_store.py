@@ -26,17 +26,6 @@ from extproc.store.schema import metadata
 ENTRY = UsageKey(60, "t", "", "chat", "m", "m", "reported", True), Counts(requests=1, input_tokens=7, cost=3)
 
 
-@pytest.fixture
-def store(new_store):
-    return new_store()
-
-
-@pytest.fixture
-async def database(store):
-    async with opened(store.driver()) as database:
-        yield database
-
-
 async def running_batch(batches, name="b", tenant="t"):
     batch = Batch(
         id=name, tenant=tenant, key_name="", endpoint="", input_file_id="f", input_size=1, created_at=0

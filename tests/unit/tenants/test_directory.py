@@ -58,17 +58,6 @@ class Replica:
             return refusal.code
 
 
-@pytest.fixture
-def store(new_store):
-    return new_store()
-
-
-@pytest.fixture
-async def database(store):
-    async with opened(store.driver()) as database:
-        yield database
-
-
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
