@@ -230,6 +230,10 @@ class Rig:
         self._fleet.at(address).set_load(load)
         self._fleet.changed()
 
+    def read_queue(self, address, waiting, running):
+        """As a probe would, reads how many requests a pod has in its own queue and at work."""
+        self._fleet.at(address).set_load(EngineLoad(read_at=self._clock(), waiting=waiting, running=running))
+
     def set_cache_tokens(self, address, tokens):
         """As a probe would, reads the size of an idle pod's cache."""
         endpoint = self._fleet.at(address)

@@ -16,7 +16,7 @@ from extproc.formats.jsonbytes import fields
 from extproc.formats.output_size import OutputSize
 from extproc.formats.prompt_size import measure_prompt
 from extproc.usage.token_rates import TokenRates
-from testkit.token_counts import SMOLLM2, CountedChat, counted_chat
+from testkit.token_counts import SMOLLM2, CountedChat, counted_chat, token_counter
 
 LESSONS = 50
 RUNS = 10
@@ -40,10 +40,19 @@ def taught(seed: int, tokenizer: str) -> TokenRates:
     return rates
 
 
+def billed_after_recount(rates: TokenRates, chat: CountedChat, text_tokens: float) -> int:
+    recounted = round(text_tokens) + rates.tokens_to_bill(TENANT, MODEL, chat.size.without_text())
+    return max(recounted, rates.tokens_to_bill(TENANT, MODEL, chat.size))
+
+
+def recount(chat: CountedChat, tokenizer: str) -> float:
+    return sum(sample.whole_tokens(token_counter(tokenizer)(sample.text())) for sample in chat.size.samples)
+
+
 def report_accuracy(tokenizer: str) -> None:
     runs = [taught(seed, tokenizer) for seed in range(RUNS)]
-    print("| Text | Untaught, median | Taught, median | Taught, worst | Within 25% or 30 tokens |")
-    print("|---|---|---|---|---|")
+    print("| Text | Untaught median | Taught median | Worst | Within 25% or 30 tokens | If recounted |")
+    print("|---|---|---|---|---|---|")
     for kind, patterns in texts.HELD_OUT.items():
         draw = random.Random(kind)
         chats = [
@@ -54,8 +63,14 @@ def report_accuracy(tokenizer: str) -> None:
             chat.error(rates.tokens_to_bill(TENANT, MODEL, chat.size)) for rates in runs for chat in chats
         ]
         within = statistics.mean(abs(error) <= 0.25 for error in errors)
+        recounted = [(chat, recount(chat, tokenizer)) for chat in chats]
+        recounted_within = statistics.mean(
+            abs(chat.error(billed_after_recount(rates, chat, tokens))) <= 0.25
+            for rates in runs
+            for chat, tokens in recounted
+        )
         medians = f"{statistics.median(untaught):+.0%} | {statistics.median(errors):+.0%}"
-        print(f"| {kind} | {medians} | {max(errors, key=abs):+.0%} | {within:.1%} |")
+        print(f"| {kind} | {medians} | {max(errors, key=abs):+.0%} | {within:.1%} | {recounted_within:.1%} |")
 
 
 def microseconds(work: Callable[[], object], calls: int = 640) -> float:

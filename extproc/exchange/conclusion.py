@@ -94,13 +94,19 @@ def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
     if exchange.forwarded_at is None or exchange.api.kind != "inference":
         return exchange.usage()
     progress = exchange.placement.progress
+    now = exchange.clock()
+    began_at = exchange.forwarded_at
+    if turn := exchange.placement.turn:
+        began_at = now if turn.is_waiting and exchange.response is None else turn.began_at
     usage = final_usage(
         ending,
         exchange.estimate,
         exchange.response,
         progress,
         exchange.forwarded_at,
-        exchange.clock(),
+        began_at,
+        now,
+        steps_at_first_token=exchange.steps_at_first_token,
         is_from_provider=exchange.placement.provider is not None,
     )
     return exchange.placement.with_true_cached_count(usage)

@@ -30,6 +30,7 @@ MAX_QUEUE_SECONDS = 10
 # A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
 MARGIN_DEVIATIONS = 1.5
 USUAL_ERROR = 0.25
+USUAL_ERROR_TOKENS = 30
 # The most that one image costs on common models.
 MAX_TOKENS_PER_MEDIA_ITEM = 16_384
 # A reply that can be no longer than this is over before it could be stopped.
@@ -95,9 +96,12 @@ class Estimate:
         if self._reported_tokens is not None or not self._api.billed:
             return 0
         size = self._parsed.size
-        text = size.text_bytes if self._count is None or self._count.text_tokens is None else 0
-        media = size.media_items * MAX_TOKENS_PER_MEDIA_ITEM
-        return max(0, self._history_tokens + size.token_ids + text + media - self.prompt_tokens)
+        count = self._count
+        media = 0 if count and count.media_tokens else size.media_items * MAX_TOKENS_PER_MEDIA_ITEM
+        if count and count.text_tokens is not None:
+            return media + size.schema_bytes
+        at_most = self._history_tokens + size.token_ids + size.text_bytes + media
+        return max(0, at_most - self.prompt_tokens) + size.schema_bytes
 
     def refresh(self) -> None:
         """Takes in what the rates have learned since."""
@@ -124,7 +128,9 @@ class Estimate:
         # Most pieces are one token, so their count is the better figure unless the text says otherwise.
         return self._capped(tokens if tokens > output.pieces * (1 + USUAL_ERROR) + 1 else output.pieces)
 
-    def usage_without_output(self, progress: Progress, sent_at: float, now: float) -> Usage | None:
+    def usage_without_output(
+        self, progress: Progress, sent_at: float, began_at: float, now: float
+    ) -> Usage | None:
         """For a request that ended before its server sent any output. None if the server had hung."""
         has_hung = self._has_hung(progress, sent_at, now)
         if has_hung and progress.worked_at <= sent_at:
@@ -132,14 +138,14 @@ class Estimate:
         if not self._generates_unseen:
             # Only on Responses does a stream that has begun look the same as one that is still in a queue.
             may_have_begun = self._api.operation == "responses"
-            seconds = progress.worked_at - sent_at - MAX_QUEUE_SECONDS - self._slowest_prefill()
+            seconds = progress.worked_at - began_at - MAX_QUEUE_SECONDS - self._slowest_prefill()
             return self.usage_by_time(max(0, seconds) if may_have_begun else 0)
         worked_until = progress.worked_at if has_hung else now
         if progress.seconds_stalled(sent_at, now) is None and not self._parsed.max_tokens:
             # With no sign that the server still works, only a hold's worth is taken on trust.
             trusted_seconds = self._billing.default_max_tokens / self._speed()
             worked_until = min(worked_until, max(sent_at, progress.worked_at) + trusted_seconds)
-        return self.usage_by_time(worked_until - sent_at, progress.steps_per_second(sent_at, worked_until))
+        return self.usage_by_time(worked_until - began_at, progress.steps_per_second(began_at, worked_until))
 
     def usage_by_time(self, seconds: float, observed_speed: float | None = None) -> Usage:
         """The prompt, and what the model generates in so long, its prefill included."""
@@ -172,8 +178,15 @@ class Estimate:
             return usage
         return replace(usage, output=output, source="estimated")
 
-    def learn(self, outcome: Outcome, seconds: float) -> None:
-        """`seconds` is how long the server had the request."""
+    def with_unread_output(self, usage: Usage, steps: int) -> Usage:
+        """Raises a stream's output to its server's steps, if it has fallen far behind them."""
+        output = self._capped(steps)
+        if output <= usage.output * (1 + USUAL_ERROR) + USUAL_ERROR_TOKENS:
+            return usage
+        return replace(usage, output=output, source="estimated")
+
+    def learn(self, outcome: Outcome, seconds: float | None) -> None:
+        """`seconds` is how long the server had the request, unless some of that was in its queue."""
         usage = outcome.usage
         if usage and self.is_open_ended:
             # A reply that was ended would have gone on.
@@ -185,7 +198,8 @@ class Estimate:
             return
         if self._parsed.choices > 1:  # they may end at different times, and servers count them differently
             return
-        self._billing.speeds.learn(self._tenant, self._model, usage, seconds)
+        if seconds is not None:
+            self._billing.speeds.learn(self._tenant, self._model, usage, seconds)
         # Servers differ in how much of a history they keep.
         if self._api.kind == "inference" and not self._parsed.previous_response_id:
             self._billing.rates.learn(

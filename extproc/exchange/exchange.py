@@ -32,6 +32,7 @@ from extproc.exchange.providers import check_provider_status, without_key
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.screening import Screening
 from extproc.exchange.settler import Settler
+from extproc.fleet.progress import StepReading
 from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.errors import error_for_any_sdk
 from extproc.formats.request import ParsedRequest
@@ -115,6 +116,7 @@ class Exchange:
         # What the response adds.
         self.response: ResponseTracker | None = None
         self.first_token: float | None = None  # seconds after arrival
+        self.steps_at_first_token: StepReading | None = None
         self._is_storing = False  # the server will keep the response, whose id is still to come
         self.refusal: Refusal | None = None
         self._outcome: Outcome | asyncio.Future[Outcome] | None = None
@@ -221,7 +223,11 @@ class Exchange:
     def mark_forwarded(self) -> None:
         self._advance(Phase.FORWARDED)
         self.forwarded_at = self.clock()
-        self.placement.progress.note_sent(self.forwarded_at)
+        progress = self.placement.progress
+        progress.note_sent(self.forwarded_at)
+        if self.config.enforcing:
+            priority = self.screening.priority or 0
+            self.placement.turn = progress.queue.enter(priority, self.parsed.choices, self.forwarded_at)
         seconds = self.config.requests.first_token_seconds
         if seconds and self.mode is Mode.STEER and self.parsed.stream and self.api.generates_text:
             first_token = Deadline(self.forwarded_at + seconds, FIRST_TOKEN_TIMEOUT)
@@ -371,12 +377,14 @@ class Exchange:
         """Brings the deadline forward to now. Whatever waits for the response must then be interrupted."""
         self.deadline = self.stopped_by = Deadline(self.clock(), reason)
 
-    def recount_text(self) -> list[asyncio.Task[None]]:
-        """Has a pod count the prompt's sample, if none has. Gives the recounts that are yet to end."""
+    def recount_prompt(self) -> list[asyncio.Task[None]]:
+        """Has a pod count the prompt's sample and media, once. Gives the recounts that are yet to end."""
         if self.placement.provider or self.parsed.audio_seconds or not self.api.billed:
             return []
         lease = self.placement.lease
         self.estimate.count.count_text(lease.endpoint if lease else None)
+        if lease:
+            self.estimate.count.count_media(lease.endpoint)
         return self.estimate.count.pending()
 
     def refuse(self, refusal: Refusal) -> bytes:
@@ -432,6 +440,10 @@ class Exchange:
             self._faults.contain(lease.first_token)
         if prefill := self.placement.prefill:
             self._faults.contain(prefill.note_output)
+        self.steps_at_first_token = self.placement.progress.latest_steps
+        if turn := self.placement.turn:
+            turn.has_begun = True
+            turn.is_waiting = False
 
     @property
     def _is_stored(self) -> bool:

@@ -40,7 +40,7 @@ class LimitGuard:
         self._clock = clock
         self._faults = faults
         self._watched: dict[str, dict[Exchange, _Watched]] = {}  # by tenant; swept at each tick
-        self._counting: dict[str, asyncio.Task[None]] = {}  # by tenant
+        self._rounds: dict[str, asyncio.Task[None]] = {}  # by tenant
 
     async def reserve(self, exchange: Exchange, interrupt: Callable[[], None]) -> None:
         """Holds the most that the request may use. Raises Refusal if that does not fit.
@@ -77,34 +77,44 @@ class LimitGuard:
         return exchange.reservation
 
     async def _hold_once_counted(self, exchange: Exchange, reservation: LimitReservation) -> LimitReservation:
-        """Steps back until enough of the tenant's open prompts have been counted, and reserves anew."""
-        tenant = exchange.principal.tenant
+        """Steps back while the tenant's prompts are counted, its own included, and reserves anew."""
         give_up_at = self._clock() + MAX_WAIT_SECONDS
         is_in_time = True
         while is_in_time and reservation.is_at_risk():
+            counting = [*exchange.recount_prompt(), *self._count_open_prompts(exchange.principal.tenant)]
+            if not counting and not exchange.estimate.doubt():
+                break  # it adds no doubt to those that only a server's report can settle
             reservation.cancel()
             exchange.reservation = None
-            if tenant not in self._counting:
-                self._counting[tenant] = asyncio.create_task(self._count_doubted(tenant))
-            _, pending = await asyncio.wait([self._counting[tenant]], timeout=give_up_at - self._clock())
-            is_in_time = not pending
+            seconds_left = give_up_at - self._clock()
+            if counting:
+                _, pending = await asyncio.wait(counting, timeout=seconds_left)
+                is_in_time = not pending
+            else:
+                await asyncio.sleep(min(TICK_SECONDS, seconds_left))
+                is_in_time = seconds_left > TICK_SECONDS
             exchange.estimate.refresh()
             reservation = await self._hold(exchange)
         return reservation
 
-    async def _count_doubted(self, tenant: str) -> None:
-        """One round, which all of a tenant's waiting requests share."""
-        try:
+    def _count_open_prompts(self, tenant: str) -> list[asyncio.Task[None]]:
+        """The round of recounts that a tenant's waiting requests share, unless there is nothing to count."""
+        if tenant not in self._rounds:
             doubted = [each for each in self._watched.get(tenant, {}).values() if each.is_doubted]
             still_open = (each.exchange for each in doubted if each.exchange.phase < Phase.ENDED)
-            if recounts := [task for exchange in still_open for task in exchange.recount_text()]:
-                await asyncio.wait(recounts)
-            else:  # only their servers' reports can tell
-                await asyncio.sleep(TICK_SECONDS)
-            for each in doubted:
-                self._faults.contain(self._review_prompt, each)
-        finally:
-            del self._counting[tenant]
+            recounts = [task for exchange in still_open for task in exchange.recount_prompt()]
+            if not recounts:
+                return []
+            self._rounds[tenant] = asyncio.create_task(self._review_after(recounts, tenant, doubted))
+        return [self._rounds[tenant]]
+
+    async def _review_after(
+        self, recounts: list[asyncio.Task[None]], tenant: str, doubted: list[_Watched]
+    ) -> None:
+        await asyncio.wait(recounts)
+        del self._rounds[tenant]
+        for each in doubted:
+            self._faults.contain(self._review_prompt, each)
 
     def _set_doubt(self, exchange: Exchange, reservation: LimitReservation) -> int:
         tokens = exchange.estimate.doubt()

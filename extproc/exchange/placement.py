@@ -9,6 +9,7 @@ from extproc.domain.values import Outcome, Pick, Refusal, Usage
 from extproc.exchange.prefill import RemotePrefill
 from extproc.exchange.route import RouteTarget
 from extproc.fleet.catalog import Catalog
+from extproc.fleet.engine_queue import Turn
 from extproc.fleet.progress import Progress
 from extproc.fleet.registry import Fleet
 from extproc.routing.admission import Admission
@@ -38,6 +39,7 @@ class Placement:
         self.lease: Lease | None = None
         self.prefill: RemotePrefill | None = None
         self.provider: Provider | None = None
+        self.turn: Turn | None = None  # in its engine, once it is sent
         self.queued_seconds = 0.0
         self.wait_reason = ""  # of its first wait
         self._fleet = fleet
@@ -149,6 +151,8 @@ class Placement:
         if self.prefill:
             self.prefill.close()
         self._demand.forget(self)
+        if self.turn:
+            self.turn.is_over = True
         if self.lease:
             self.lease.release(outcome)
         elif self._provider_model:

@@ -24,7 +24,7 @@ class PodCounts:
         self._model = model
         self._parsed = parsed
         self._media: PromptMedia | None = None
-        self._media_tokens = 0
+        self.media_tokens = 0
         self._text_task: asyncio.Task[None] | None = None
         self._media_task: asyncio.Task[None] | None = None
         self._output_task: asyncio.Task[None] | None = None
@@ -35,7 +35,7 @@ class PodCounts:
         size = self._parsed.size
         text = self.text_tokens or rates.tokens_to_bill(self._tenant, self._model, size.text_only())
         rest = rates.tokens_to_bill(self._tenant, self._model, size.without_text())
-        return text + max(rest, size.token_ids + self._media_tokens)
+        return text + max(rest, size.token_ids + self.media_tokens)
 
     def keep_media(self, media: PromptMedia, endpoint: Endpoint) -> None:
         """Keeps it in case its server reports nothing. If memory is short, it is counted now instead."""
@@ -75,7 +75,7 @@ class PodCounts:
         self._teach(self._parsed.size.text_only(), tokens)
 
     def _note_media(self, tokens: int) -> None:
-        self._media_tokens = tokens
+        self.media_tokens = tokens
         self._teach(self._parsed.size.without_text(), self._parsed.size.token_ids + tokens)
 
     def _teach(self, part: PromptSize, tokens: int) -> None:

@@ -1,8 +1,8 @@
-"""Checks a prompt's estimate against its model's own tokenizer, beside the request and never before it.
+"""Checks a prompt's estimate against its model's own tokenizer, which a request seldom has to wait for.
 
 A prompt can be made to fool any estimate. So where an estimate would be billed, or stands in the way of a
-limit, a pod counts the sample of text that it was made from: a few kilobytes, however long the prompt is. For
-a bill it counts the prompt's media too.
+limit, a pod counts the sample of text that it was made from: a few kilobytes, however long the prompt is. It
+counts the prompt's media too.
 """
 
 import asyncio
@@ -53,7 +53,9 @@ class Recounter:
         on_count: OnCount,
     ) -> asyncio.Task[None] | None:
         """A request that has no `endpoint` yet asks one of its model's."""
-        endpoint = endpoint or next(iter(self._catalog.serving(model)), None)
+        endpoint = endpoint or next(
+            (each for each in self._catalog.serving(model) if model in each.models), None
+        )
         if not (samples and endpoint and engine_named(endpoint.engine).tokenize_field):
             return None
         count = partial(self._count_samples, endpoint, model, samples)

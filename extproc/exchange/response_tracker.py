@@ -124,12 +124,11 @@ class ResponseTracker:
         """Whether it may be hiding reasoning or text, and has given no count that includes that."""
         return self._parsed.hides_output and "output" not in self.parser.counts()
 
-    @property
-    def seconds_of_hidden_output(self) -> float:
+    def seconds_of_hidden_output(self, began_at: float) -> float:
         """How long a stream with hidden output took to get to its text."""
         if not self.has_hidden_output:
             return 0
-        return (self.first_text_at or self.silent_since) - self.first_chunk_at
+        return max(0, (self.first_text_at or self.silent_since) - max(began_at, self.first_chunk_at))
 
     @property
     def is_cut_off(self) -> bool:

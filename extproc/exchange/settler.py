@@ -57,7 +57,9 @@ class Settler:
             exchange.remember_response()
         if exchange.forwarded_at is not None:
             now = exchange.clock()
-            exchange.estimate.learn(outcome, now - exchange.forwarded_at)
+            turn = exchange.placement.turn
+            has_queued = turn is not None and turn.began_at > exchange.forwarded_at
+            exchange.estimate.learn(outcome, None if has_queued else now - exchange.forwarded_at)
             if outcome.result == "ok":
                 exchange.placement.progress.note_response(now, is_work=True)
 
@@ -85,11 +87,9 @@ class Settler:
 
 
 def _start_recounts(exchange: "Exchange") -> list[asyncio.Task[None]]:
-    if lease := exchange.placement.lease:
-        exchange.estimate.count.count_media(lease.endpoint)
-        if exchange.response:
-            exchange.estimate.count.count_output(lease.endpoint, exchange.response.uncounted_text)
-    return exchange.recount_text()
+    if exchange.response and (lease := exchange.placement.lease):
+        exchange.estimate.count.count_output(lease.endpoint, exchange.response.uncounted_text)
+    return exchange.recount_prompt()
 
 
 def _has_estimated_prompt(exchange: "Exchange", outcome: Outcome) -> bool:

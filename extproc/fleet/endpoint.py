@@ -93,6 +93,8 @@ class Endpoint:
     def set_load(self, load: EngineLoad | None) -> None:
         """Takes a reading, and gives each rank its part. Ranks outlast a failed probe."""
         self.load = load
+        if load:
+            self.progress.queue.note_reading(load.read_at, load.waiting or 0, load.running)
         if load and len(load.ranks) != len(self.ranks):
             self.ranks = tuple(
                 Endpoint(of_rank(self.key, rank), self.pool, self.address, rank=rank, pod=self)

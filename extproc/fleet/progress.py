@@ -3,9 +3,13 @@
 import math
 from collections import deque
 
+from extproc.fleet.engine_queue import EngineQueue
+
 _MAX_READING_AGE_SECONDS = 5
 _READINGS_KEPT = 64
 _MIN_SECONDS_TO_TIME = 1
+
+StepReading = tuple[float, float]  # a time, and the count of steps then
 
 
 class Progress:
@@ -13,11 +17,12 @@ class Progress:
 
     def __init__(self) -> None:
         self.worked_at = -math.inf
+        self.queue = EngineQueue()
         self._owed_since = math.inf  # when the oldest request was sent that has seen no sign of life
         self._reading: tuple[float, float | None] | None = None
         self._first_read_at = math.inf
         self._read_at = -math.inf
-        self._token_steps: deque[tuple[float, float]] = deque(maxlen=_READINGS_KEPT)  # time and count
+        self._token_steps: deque[StepReading] = deque(maxlen=_READINGS_KEPT)
 
     def note_sent(self, now: float) -> None:
         self._owed_since = min(self._owed_since, now)
@@ -40,6 +45,18 @@ class Progress:
         self._read_at = read_at
         if is_step_a_token:
             self._token_steps.append((read_at, steps))
+
+    @property
+    def latest_steps(self) -> StepReading | None:
+        """None unless each of the engine's steps is a token for every running request."""
+        return self._token_steps[-1] if self._token_steps else None
+
+    def steps_since(self, start: float, reading_before: StepReading) -> float:
+        """The steps from a time on, given the latest reading at that time."""
+        read_at, steps = self.latest_steps or reading_before
+        if read_at <= start:
+            return 0
+        return (steps - reading_before[1]) * (read_at - start) / (read_at - reading_before[0])
 
     def steps_per_second(self, start: float, end: float) -> float | None:
         """How fast the engine generated for each running request in that time, if its readings show that."""

@@ -94,6 +94,7 @@ class PromptSize(Struct, frozen=True, gc=False):
     token_ids: int = 0
     samples: Sequence[SampledField] = ()
     text_bytes: int = 0  # and so the most tokens that its text can have
+    schema_bytes: int = 0  # of the format asked for, which a few templates print
     media: PromptMedia | None = None  # until the request is sent
 
     @property
@@ -153,10 +154,11 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
         if key in _QUERY_KEYS:
             messages += repeats  # each pair has special tokens around it, as a message has
         text = counts if text is _NO_TEXT else list(map(add, text, counts))
+    schema_bytes = len(found["response_format"]) if "response_format" in found else 0
     has_tools = len(found.get("tools", b"")) > len(b"null")
     media = PromptMedia(media_parts, size, media_options(found)) if media_parts else None
     counts = [*text, messages, media_items, templated, has_tools]
-    return PromptSize(counts, token_ids, samples, text_bytes, media)
+    return PromptSize(counts, token_ids, samples, text_bytes, schema_bytes, media)
 
 
 def count_texts(value: Raw | None) -> int:

@@ -1,6 +1,6 @@
 """How fast each model generates for one request, learned from finished replies."""
 
-from statistics import median, median_low
+from statistics import median_high, median_low
 
 from extproc.domain.values import Usage
 
@@ -12,26 +12,25 @@ MAX_TENANTS_PER_MODEL = 31
 # A reply's time includes its prefill, which says nothing of this speed.
 _MAX_UNCACHED_PER_OUTPUT_TOKEN = 20
 _WEIGHT_OF_LATEST = 0.2
-# A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of the median.
-_FLOOR = 0.5
-# Or than this share of a speed that most other tenants, and at least two, have seen.
-_AGREED_FLOOR = 0.8
+# A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of what most
+# other tenants, and at least two, have seen.
+_FLOOR = 0.8
 
 
 class GenerationSpeeds:
-    """A moving average for each tenant. One with none of its own goes by the median of the others'."""
+    """A moving average for each tenant. No tenant alone can move another's."""
 
     def __init__(self) -> None:
         self._speeds: dict[str, dict[str, float]] = {}  # by model, then tenant; the latest comes last
 
     def tokens_per_second(self, tenant: str, model: str) -> float:
-        speeds = self._speeds.get(model)
-        if not speeds:
-            return START_TOKENS_PER_SECOND
-        typical = median(speeds.values())
+        speeds = self._speeds.get(model, {})
         others = [speed for name, speed in speeds.items() if name != tenant]
-        agreed = median_low(others) if len(others) > 1 else 0
-        return max(speeds.get(tenant, typical), _FLOOR * typical, _AGREED_FLOOR * agreed)
+        if tenant in speeds:
+            return max(speeds[tenant], _FLOOR * median_low(others) if len(others) > 1 else 0)
+        # The starting speed is left only as far as most tenants, and so at least two, agree.
+        votes = [START_TOKENS_PER_SECOND, *others]
+        return min(max(START_TOKENS_PER_SECOND, median_low(votes)), median_high(votes))
 
     def learn(self, tenant: str, model: str, usage: Usage, seconds: float) -> None:
         """Takes a finished reply of one choice, timed from when its request was sent.

@@ -247,6 +247,16 @@ async def test_a_tenant_cannot_teach_its_own_speed_far_below_what_others_have_se
         assert await leave(rig, envoy) == estimated(240)
 
 
+@pytest.mark.parametrize(("speeds", "output"), [([1000], 90), ([16], 90), ([100, 1000], 300), ([16, 20], 60)])
+async def test_a_newcomer_pays_by_a_speed_that_two_tenants_agree_on(speeds, output):
+    async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("0"), tenant("1")]}) as rig:
+        for name, speed in enumerate(speeds):
+            await teach_speed(rig, signed(str(name)), speed)
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(output)
+
+
 async def test_a_streams_silence_is_billed_by_the_pods_own_steps():
     async with running(ENFORCING) as rig:
         await teach_speed(rig, speed=20)
@@ -259,6 +269,7 @@ async def test_a_streams_silence_is_billed_by_the_pods_own_steps():
 
 async def test_a_stream_that_comes_in_one_burst_does_not_make_others_pay_for_its_speed():
     async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("bursty")]}) as rig:
+        await teach_speed(rig)
         envoy = await send(rig, chat(stream=True), signed("bursty"))
         await rig.advance(10)
         await envoy.response_headers()
@@ -481,3 +492,16 @@ async def test_padding_that_keeps_the_sample_from_the_text_costs_more_than_the_t
     padded = chat(messages=[{"role": "user", "content": "the cat " * 200, "pad": pad}], stream=True)
     async with running(ENFORCING) as rig:
         assert (await leave(rig, await send(rig, padded)))[0] > 20_000
+
+
+@pytest.mark.parametrize(("tokens_read", "output"), [(5, 400), (SPEED // 2, 401)])
+async def test_a_client_that_reads_slowly_pays_for_what_the_pod_made(tokens_read, output):
+    async with running(ENFORCING) as rig:
+        await work(rig, 1, SPEED, is_step_a_token=True)
+        envoy = await send(rig, chat(stream=True))
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        for _ in range(8):
+            await work(rig, 0.5, SPEED, is_step_a_token=True)
+            await envoy.response_body(token() * tokens_read)
+        assert await leave(rig, envoy) == estimated(output)

@@ -273,3 +273,48 @@ async def test_media_that_there_is_no_room_to_keep_is_counted_at_once(monkeypatc
         await rig.advance(1)
         await send(rig, saying([CHAT_PART]))  # the room is free again
         assert len(asked) == 1
+
+
+async def test_time_in_an_engines_own_queue_is_neither_billed_nor_held_against_a_limit():
+    async with running(limited()) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        first = await send(rig, chat(), signed("other"))
+        queued = await burst(rig, chat(), 9)
+        for _ in range(45):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=9, running=1)
+        assert not any(each.closed for each in queued)
+        await first.hang_up()
+        assert rig.outcomes[-1].usage.output == pytest.approx(45 * SPEED, abs=2)
+        for _ in range(2):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=8, running=1)
+        await queued[0].hang_up()
+        await queued[1].hang_up()
+        assert [each.usage.output for each in rig.outcomes[-2:]] == [pytest.approx(2 * SPEED, abs=2), 0]
+
+
+@pytest.mark.parametrize("media_tokens", [None, 1000], ids=["uncountable", "countable"])
+async def test_an_open_image_neither_delays_text_nor_lets_it_in_uncounted(media_tokens):
+    async with running(limited()) as rig:
+        rig.tokenizer = token_counter()
+        rig.media_tokenizer = lambda chat: media_tokens
+        await send(rig, saying([CHAT_PART], max_tokens=1))
+        admitted = await burst(rig, saying(CONSONANTS, max_tokens=1))
+        assert 0.75 * LIMIT < len(admitted) * rig.tokenizer(CONSONANTS) < LIMIT
+
+
+async def test_a_schema_that_a_template_may_print_is_in_doubt_until_its_server_reports():
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "description": "the cat " * 500}}
+    async with running(limited()) as rig:
+        assert len(await burst(rig, chat(max_tokens=1, response_format=schema), 10)) == 3
+
+
+async def test_a_request_with_some_of_its_choices_in_the_engines_queue_is_running():
+    async with running(limited()) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        envoy = await send(rig, chat(n=50))
+        for _ in range(10):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=46, running=4)
+        assert error_of(envoy.client) == (429, "limit_overrun")

@@ -1,0 +1,58 @@
+"""Tells which of our requests wait in an engine's own queue, from how long its metrics say that queue is."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_MAX_READING_AGE_SECONDS = 5
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """One request's place in an engine."""
+
+    priority: int
+    choices: int  # each of which the engine counts as a request
+    began_at: float  # when it was sent, or else last seen to wait
+    is_waiting: bool = False  # at the latest reading
+    has_begun: bool = False
+    is_over: bool = False
+
+
+class EngineQueue:
+    """An engine runs its requests in order, so those that wait are the latest, or the lowest in priority."""
+
+    def __init__(self) -> None:
+        self._turns: list[Turn] = []  # in the order of sending
+        self._read_at = -math.inf
+
+    def enter(self, priority: int, choices: int, now: float) -> Turn:
+        turn = Turn(priority, choices, now)
+        if now - self._read_at < _MAX_READING_AGE_SECONDS:  # only a reading sweeps the list
+            self._turns.append(turn)
+        return turn
+
+    def note_reading(self, read_at: float, waiting: float, running: float | None) -> None:
+        self._read_at = read_at
+        self._turns = [turn for turn in self._turns if not turn.is_over]
+        ours = sum(turn.choices for turn in self._turns)
+        # Other replicas' requests have their share of the queue.
+        share = min(1, ours / (waiting + (running or 0))) if waiting else 0
+        count = math.ceil(waiting * share)
+        unsure = [turn for turn in reversed(self._turns) if not turn.has_begun and turn.began_at < read_at]
+        # Whether the engine heeds priorities is not known, and the doubt goes to the tenant.
+        behind = {*_first(count, unsure), *_first(count, sorted(unsure, key=lambda turn: turn.priority))}
+        for turn in unsure:
+            turn.is_waiting = turn in behind
+            turn.has_begun = not turn.is_waiting
+            if turn.is_waiting:
+                turn.began_at = read_at
+
+
+def _first(choices: int, turns: Iterable[Turn]) -> Iterator[Turn]:
+    """Those that lie wholly within so many choices."""
+    for turn in turns:
+        choices -= turn.choices
+        if choices < 0:
+            return
+        yield turn
