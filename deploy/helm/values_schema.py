@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml
 
 from extproc.config.schema import Config
 from extproc.config.upstreams import PROVIDER_URL
@@ -16,6 +17,8 @@ Schema = dict[str, Any]
 
 OUTPUT = Path(__file__).parent / "llm-extproc/values.schema.json"
 SET_BY_THE_CHART = ("listen", "grpcListen", "apiListen", "adminListen", "configMap", "dataDir")
+# Defaults that a user may take away, and those that `--reuse-values` from release 1 does not have.
+MAY_BE_ABSENT = ("resources", "podSecurityContext", "mergeType", "replicas", "grpc", "keda")
 
 TEXT: Schema = {"type": "string"}
 NAME: Schema = {"type": "string", "minLength": 1}
@@ -169,6 +172,22 @@ def for_helm(node: Any) -> Any:
     return {key: for_helm(value) for key, value in node.items() if key not in noise and value != []}
 
 
+def requiring(defaults: dict[str, Any], schema: Schema, types: Schema) -> Schema:
+    """Helm deletes the default of a key that is left empty, which a template would read as 0 or as off."""
+    if "$ref" in schema:
+        schema = types[schema["$ref"].rpartition("/")[2]]
+    kept = {key: value for key, value in defaults.items() if value and key not in MAY_BE_ABSENT}
+    inner = {
+        key: requiring(value, schema["properties"][key], types)
+        for key, value in kept.items()
+        if isinstance(value, dict)
+    }
+    required = [key for key in kept if key not in inner or "required" in inner[key]]
+    return (
+        schema | {"properties": schema["properties"] | inner} | ({"required": required} if required else {})
+    )
+
+
 def values_schema() -> Schema:
     _, components = msgspec.json.schema_components([Config], ref_template="#/definitions/{name}")
     types = for_helm(components)
@@ -215,7 +234,13 @@ def values_schema() -> Schema:
 
     kept = {key: value for key, value in settings.items() if key not in SET_BY_THE_CHART}
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
-    return draft | section(**kept | CHART_VALUES) | {"definitions": types}
+    defaults = yaml.safe_load(OUTPUT.with_name("values.yaml").read_text())
+    values = requiring(defaults, section(**kept | CHART_VALUES), types)
+    values["if"] = {
+        "properties": {"autoscaling": {"properties": {"enabled": {"const": True}}, "required": ["enabled"]}}
+    }
+    values["else"] = {"required": ["replicas"]}
+    return draft | values | {"definitions": types}
 
 
 def as_text() -> str:
