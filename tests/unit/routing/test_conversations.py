@@ -245,6 +245,20 @@ def test_replicas_agree_on_what_is_live_on_who_waits_and_on_where_cold_turns_go(
     assert not protected.submit(turn("cold2", 1)).lease
 
 
+def test_while_conversations_fit_protection_changes_nothing_and_no_shortage_is_counted():
+    rig = sized(Rig("ab", admission=PROTECTED))
+    plain = Rig("ab")  # it does not know the caches' size, so none of the rules applies
+    for number in range(4):
+        for name, pod in zip("wxyz", "aabb", strict=True):
+            on = None if number else pod
+            leases = [each.submit(turn(name, number), on=on).lease for each in (rig, plain)]
+            assert leases[0].pick == leases[1].pick
+            for lease in leases:
+                lease.release(outcome())
+    assert live_tokens(rig) == 47_500
+    assert not rig.router.cache_room.shortages
+
+
 def simulate(policy):
     simulation = Simulation(coding_agents(seed=1, times_the_cache=1.5), policy, 1)
     simulation.run(RUN_SECONDS)

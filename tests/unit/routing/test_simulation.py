@@ -1,11 +1,13 @@
-"""The benchmark's pod model keeps to its stated formula, and the router wins on it."""
+"""The benchmark's pod model keeps to its stated formula, and the router meets its aims on it."""
 
 import pytest
 
+from testkit.simulation import pairs
 from testkit.simulation.engine import Engine, Job
 from testkit.simulation.playback import Simulation
-from testkit.simulation.policies import OURS, POLICIES
-from testkit.simulation.workloads import Workload, shared_prefixes
+from testkit.simulation.policies import OURS, POLICIES, Production
+from testkit.simulation.ranks import OnePod, OnePodUnsteered
+from testkit.simulation.workloads import Source, Workload, shared_prefixes
 
 
 def decode_seconds(contexts):
@@ -53,3 +55,29 @@ def test_on_shared_prefixes_the_router_beats_least_requests():
     assert ours.cache_hits > 2 * rival.cache_hits
     assert ours.first_token < 0.6 * rival.first_token
     assert ours.end_to_end < rival.end_to_end
+
+
+@pytest.mark.slow
+def test_a_pod_of_eight_ranks_has_the_cache_hits_of_eight_pods():
+    workload = Workload(shared_prefixes(seed=1).calls[:400])
+    pods, ranks, unsteered = (
+        Simulation(workload, policy, 1).run().cache_hits for policy in (Production, OnePod, OnePodUnsteered)
+    )
+    assert ranks >= 0.95 * pods > 2 * unsteered
+
+
+def test_a_split_costs_a_lone_request_its_transfer_and_one_more_step():
+    workload = Workload([Source(1).call(0, (), 8000, 2)], pairs.WORKLOADS["mixed"](1, 1).pods)
+    whole, split = (Simulation(workload, pairs.RULES[rule], 1).run() for rule in ("never", "always"))
+    last_token = 7e-3 + 30e-6 + 1e-9 * 8000
+    assert split.first_token - whole.first_token == pytest.approx(10e-3 + 5.2e-6 * 8000 + last_token)
+
+
+@pytest.mark.slow
+def test_cheaper_spares_the_decoders_at_a_load_that_swamps_the_prefillers_if_all_is_split():
+    workload = pairs.WORKLOADS["long prompts"](1, 2)
+    cheaper, never, always = (
+        Simulation(workload, pairs.RULES[rule], 1).run() for rule in ("cheaper", "never", "always")
+    )
+    assert cheaper.first_token < 1.2 * never.first_token < always.first_token / 10
+    assert cheaper.end_to_end < 0.8 * never.end_to_end
