@@ -4,8 +4,8 @@ A reader merges messages that follow one another. So a reply is joined from up t
 metadata and its body.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from extproc.domain.values import Usage
@@ -29,6 +29,28 @@ _BODY_FIELD_NUMBERS = (  # from the inside out
 )
 _LENGTH_DELIMITED = 2
 _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
+_USES_OF_A_BLANK = 100
+
+# A message, and the parts of it that are filled in.
+_Fillable = tuple[wire.ProcessingResponse, list[Any]]
+
+
+class _Blank:
+    """A message to fill in and serialise, since building one costs far more than refilling it.
+
+    protobuf frees a string that has been replaced only with its message. So it is built anew now and then.
+    """
+
+    def __init__(self, build: Callable[[], _Fillable]) -> None:
+        self._build = build
+        self._fillable = build()
+        self._uses = 0
+
+    def take(self) -> _Fillable:
+        self._uses += 1
+        if self._uses % _USES_OF_A_BLANK == 0:
+            self._fillable = self._build()
+        return self._fillable
 
 
 def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
@@ -92,7 +114,7 @@ def reply(
 ) -> bytes:
     """A body in a reply to headers replaces the whole body."""
     replaces = body is not None and part == "headers"
-    message, headers = _blank_reply(direction, part, tuple(setting), removing, reroute, replaces)
+    message, headers = _blank_reply(direction, part, tuple(setting), removing, reroute, replaces).take()
     for header, value in zip(headers, setting.values(), strict=True):
         header.raw_value = value.encode()
     start: bytes = message.SerializeToString() + metadata
@@ -100,15 +122,18 @@ def reply(
 
 
 @lru_cache(256)
-def _blank_reply(
+def _blank_reply(*shape: Any) -> _Blank:
+    return _Blank(partial(_build_reply, *shape))
+
+
+def _build_reply(
     direction: Direction,
     part: Part,
     setting: tuple[str, ...],
     removing: tuple[str, ...],
     reroute: bool,
     replaces: bool,
-) -> tuple[wire.ProcessingResponse, list[wire.HeaderValue]]:
-    """A message and its headers, to fill in and serialise. Building one costs far more than refilling it."""
+) -> _Fillable:
     message = wire.ProcessingResponse()
     common = getattr(message, f"{direction}_{part}").response
     common.SetInParent()
@@ -145,8 +170,9 @@ def steer(
     """The reply that sends a request on, with its pick in the headers and in the load balancer's metadata."""
     metadata = b""
     if destination := setting.get(DESTINATION):
-        _DESTINATION_VALUE.string_value = destination
-        metadata = _DESTINATION_MESSAGE.SerializeToString()
+        message, [value] = _BLANK_DESTINATION.take()
+        value.string_value = destination
+        metadata = message.SerializeToString()
     reroute = POOL in setting  # the pool header selects the route
     return reply(
         "request", part, setting=setting, removing=removing, body=body, metadata=metadata, reroute=reroute
@@ -155,17 +181,16 @@ def steer(
 
 def usage_metadata(usage: Usage, model: str, tenant: str) -> bytes:
     """For Envoy's access log and rate limits."""
-    input_value, output_value, total_value, model_value, tenant_value = _USAGE_VALUES
+    message, [input_value, output_value, total_value, model_value, tenant_value] = _BLANK_USAGE.take()
     input_value.number_value = usage.input
     output_value.number_value = usage.output
     total_value.number_value = usage.input + usage.output
     model_value.string_value = model
     tenant_value.string_value = tenant
-    return _USAGE_MESSAGE.SerializeToString()
+    return message.SerializeToString()
 
 
-def _blank_metadata(namespace: str, keys: Iterable[str]) -> tuple[wire.ProcessingResponse, list[Any]]:
-    """A message and its values, to fill in and serialise."""
+def _build_metadata(namespace: str, keys: Iterable[str]) -> _Fillable:
     message = wire.ProcessingResponse()
     fields = message.dynamic_metadata.fields[namespace].struct_value.fields
     return message, [fields[key] for key in keys]
@@ -200,10 +225,9 @@ def _add_header(mutation: wire.HeaderMutation, name: str) -> wire.HeaderValue:
     return header
 
 
-_DESTINATION_MESSAGE, [_DESTINATION_VALUE] = _blank_metadata(LB_NAMESPACE, [DESTINATION])
-_USAGE_MESSAGE, _USAGE_VALUES = _blank_metadata(
-    USAGE_NAMESPACE, ["input_tokens", "output_tokens", "total_tokens", "model", "tenant"]
-)
+_USAGE_KEYS = ("input_tokens", "output_tokens", "total_tokens", "model", "tenant")
+_BLANK_DESTINATION = _Blank(partial(_build_metadata, LB_NAMESPACE, [DESTINATION]))
+_BLANK_USAGE = _Blank(partial(_build_metadata, USAGE_NAMESPACE, _USAGE_KEYS))
 
 STRIP_OWNED_HEADERS = reply("request", "headers", removing=OWNED)
 REQUEST_BODY_UNCHANGED = reply("request", "body")
