@@ -57,6 +57,7 @@ class Estimate:
         self._audio_seconds = parsed.audio_seconds or UNSET
         self._count: PodCounts | None = None
         self._reported_tokens: int | None = None
+        self._agreed_tokens: int | None = None
         # For limits and routing. A bill's figure is a little more guarded, and is worked out when needed.
         self.prompt_tokens = self._tokens_to_hold()
 
@@ -82,14 +83,17 @@ class Estimate:
         )
         if self._audio_seconds:
             max_tokens = min(max_tokens, self._audio_seconds * MAX_TOKENS_PER_AUDIO_SECOND)
-        input_tokens = self._at_least_counted(self.prompt_tokens) if self._api.billed else 0
+        input_tokens = self._at_least_counted(self._tokens_to_fit) if self._api.billed else 0
         output_tokens = max_tokens * self._parsed.choices if self._api.generates_text else 0
         return Usage(input_tokens, output_tokens, source="estimated", audio_seconds=self._audio_seconds)
 
     def margin_to_reserve(self) -> int:
-        """More input tokens to hold, for a prompt unlike any that the model has counted."""
+        """More input tokens to hold, for a prompt of a kind that few tenants or none have sent the model."""
+        if not self._api.billed:
+            return 0
         margin = MARGIN_DEVIATIONS * self._billing.rates.doubt_in_tokens(self._model, self._parsed.size)
-        return round(margin) if self._api.billed and margin > USUAL_ERROR * self.prompt_tokens else 0
+        borrowed = max(0, self.prompt_tokens - self._at_least_counted(self._tokens_to_fit))
+        return borrowed + (round(margin) if margin > USUAL_ERROR * self.prompt_tokens else 0)
 
     def doubt(self) -> int:
         """How many more tokens the prompt could have than are held for it, at the worst."""
@@ -106,6 +110,7 @@ class Estimate:
     def refresh(self) -> None:
         """Takes in what the rates have learned since."""
         self.prompt_tokens = self._tokens_to_hold()
+        self._agreed_tokens = None
 
     def note_reported(self, input_tokens: int) -> None:
         """The server has counted the prompt of a request that is still open."""
@@ -179,7 +184,7 @@ class Estimate:
         return replace(usage, output=output, source="estimated")
 
     def with_unread_output(self, usage: Usage, steps: int) -> Usage:
-        """Raises a stream's output to its server's steps, if it has fallen far behind them."""
+        """Raises the output to its server's steps, if it has fallen far behind them."""
         output = self._capped(steps)
         if output <= usage.output * (1 + USUAL_ERROR) + USUAL_ERROR_TOKENS:
             return usage
@@ -214,6 +219,15 @@ class Estimate:
         if self._reported_tokens is not None:
             return max(tokens, self._reported_tokens)
         return max(tokens, self._history_tokens + self._count.input_tokens()) if self._count else tokens
+
+    @property
+    def _tokens_to_fit(self) -> int:
+        """A hold borrows any other tenant's rates, but one tenant alone must not get another refused."""
+        if self.prompt_tokens <= USUAL_ERROR_TOKENS:
+            return self.prompt_tokens
+        if self._agreed_tokens is None:
+            self._agreed_tokens = self.input_tokens()
+        return min(self.prompt_tokens, self._agreed_tokens)
 
     @property
     def _generates_unseen(self) -> bool:

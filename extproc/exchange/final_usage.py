@@ -24,9 +24,10 @@ def final_usage(
     `began_at` is when it left its engine's queue, as far as is known.
     """
     usage = response.usage_of_text_seen() if response else None
-    if response and usage is None and response.parser.failed_after_generating:
+    if response and response.parser.failed_after_generating:
         # A client can provoke this, and read the text in it.
-        return estimate.usage_by_time(now - began_at, progress.steps_per_second(began_at, now))
+        timed = estimate.usage_by_time(now - began_at, progress.steps_per_second(began_at, now))
+        return estimate.with_unread_output(usage, timed.output) if usage else timed
     # A client can bury a finished reply's counts, under a large field that the server echoes.
     needs_timing = ending.is_broken_off or (usage and response and response.has_hidden_output)
     if not needs_timing or (response and response.is_error):

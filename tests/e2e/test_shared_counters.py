@@ -149,3 +149,20 @@ async def test_a_client_that_leaves_while_valkey_is_asked_holds_nothing(start):
         await asyncio.gather(leaving, return_exceptions=True)
         await first.caught_up()
         assert await second.used() == [0]
+
+
+async def test_what_open_requests_have_used_on_all_replicas_adds_up_to_an_overrun(start):
+    one, other = [await start({"tokens": 10_000, "per": "month"}) for _ in range(2)]
+    ours, theirs = [await each.reserve(max_tokens=None) for each in (one, other)]
+
+    async def passed_limit(our_tokens):
+        ours.note_running(our_tokens, 0)
+        await other.used()
+        await one.used()
+        return ours.passed_limit()
+
+    theirs.note_running(6000, 0)
+    assert await passed_limit(4500) is None
+    assert (await passed_limit(5500))[1] == 10_000
+    other.settle(theirs, 5000)
+    assert await passed_limit(5500) is None

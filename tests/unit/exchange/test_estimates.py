@@ -505,3 +505,24 @@ async def test_a_client_that_reads_slowly_pays_for_what_the_pod_made(tokens_read
             await work(rig, 0.5, SPEED, is_step_a_token=True)
             await envoy.response_body(token() * tokens_read)
         assert await leave(rig, envoy) == estimated(output)
+
+
+async def test_a_stream_that_ends_in_an_error_about_its_output_pays_for_the_time():
+    error = {"error": {"code": 500, "message": "Failed to parse input at pos 3: The text"}}
+    async with running(ENFORCING) as rig:
+        await teach_speed(rig)
+        envoy = await send(rig, chat(stream=True))
+        await envoy.response_headers()
+        await envoy.response_body(token())
+        await work(rig, 2, SPEED)
+        await envoy.response_body(b"data: %s\n\n" % encode(error), end=True)
+        assert tokens_of(rig.outcomes[-1]) == estimated(200)
+
+
+async def test_one_tenants_dense_text_gets_no_other_refused():
+    tenants = [tenant("acme", {"tokens": 150, "per": "day"}), tenant("dense")]
+    async with running({"tenants": tenants}) as rig:
+        for _ in range(20):
+            await answer(await send(rig, chat(), signed("dense")), reply(3 * PROMPT_ESTIMATE, 1))
+        assert (await send(rig, chat(max_tokens=1))).upstream.body
+        assert rig.held["reserved"] > 2 * PROMPT_ESTIMATE
