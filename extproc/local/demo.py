@@ -97,9 +97,9 @@ def _print_welcome(metrics: str, gateway: str, admin: str) -> None:
         table.add_row(model, *(f"{row[column]:,}" for column in columns))
     Console().print(table)
     body = json.dumps({"model": ALIAS, "stream": True, "messages": [{"role": "user", "content": "Hello"}]})
-    key = f"Authorization: Bearer {key_of('you')}"
+    headers = f"-H 'Authorization: Bearer {key_of('you')}' -H 'Content-Type: application/json'"
     print(
-        f"\nTry it:\n  curl -N http://{gateway}/v1/chat/completions -H '{key}' -d '{body}'\n\n"
+        f"\nTry it:\n  curl -N http://{gateway}/v1/chat/completions {headers} -d '{body}'\n\n"
         f"The tenant `trial` will use up its budget, {BROKEN} has a sick pod, and `{PREVIEW}` falls back.\n\n"
         f"Console: http://{admin}/\nMetrics: http://{admin}/metrics\nCtrl-C stops the demo.",
         flush=True,
