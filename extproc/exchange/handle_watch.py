@@ -43,7 +43,7 @@ class HandleWatch:
         # The lease began at some time during our call.
         self._earliest_end = asked_at + lease_seconds
         self._latest_end = self._given_at + lease_seconds
-        self._expired_before = prefiller.load and prefiller.load.expired_handles
+        self._expired_before = prefiller.load.expired_handles if prefiller.load else None
         self._was_taken = False  # before the lease could end, the decoder was seen at work with no queue
         self._has_answered = False
         self._read_by = math.inf  # when the decoder had surely read the blocks
@@ -93,7 +93,7 @@ class HandleWatch:
             return
         self._look_at_decoder(now)
         reading = self._prefiller.fresh_load(now)
-        count = reading and reading.expired_handles
+        count = reading.expired_handles if reading else None
         if now < self._earliest_end and count is not None:
             self._expired_before = count
         if reading is None or count is None or self._expired_before is None:
