@@ -9,8 +9,9 @@ from bench.overhead import pods
 from bench.overhead.subjects import OURS, background, start
 from bench.overhead.workloads import Client, Figures, cpu_for_each
 from bench.soak.checks import Checks
+from extproc.domain.address import split_address
+from extproc.local.children import free_address
 
-PORT = 21001
 # Ten times, and room for noise. Anything quadratic would be near a hundred.
 MOST_GROWTH = 15
 
@@ -22,9 +23,9 @@ SIZES: dict[str, Callable[[int], tuple[int, str, dict[str, bool]]]] = {
 }
 
 
-async def _measure(pod_count: int, prompt: str, fields: dict[str, bool]) -> Figures:
+async def _measure(port: int, pod_count: int, prompt: str, fields: dict[str, bool]) -> Figures:
     figures: Figures = {}
-    with start(OURS, pods.addresses(pod_count, PORT), None) as subject:
+    with start(OURS, pods.addresses(pod_count, port), None) as subject:
         assert subject.process is not None
         async with aiohttp.ClientSession() as http:
             client = Client(http, subject, pods.MODEL)
@@ -35,10 +36,11 @@ async def _measure(pod_count: int, prompt: str, fields: dict[str, bool]) -> Figu
 
 
 async def run(checks: Checks) -> None:
-    with background("bench.overhead.pods", 1000, PORT):
+    port = split_address(free_address())[1]
+    with background("bench.overhead.pods", 1000, port):
         await asyncio.sleep(2)
         for title, size in SIZES.items():
-            usual, tenfold = await _measure(*size(1)), await _measure(*size(10))
+            usual, tenfold = await _measure(port, *size(1)), await _measure(port, *size(10))
             cpu = f"{usual['cpu'] * 1000:.1f} to {tenfold['cpu'] * 1000:.1f} ms of CPU a request"
             memory = f"{usual['memory'] / 1e6:.0f} to {tenfold['memory'] / 1e6:.0f} MB"
             linear = tenfold["cpu"] < usual["cpu"] * MOST_GROWTH and tenfold["memory"] < usual["memory"] * 2

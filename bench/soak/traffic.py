@@ -30,6 +30,7 @@ CLIENT_FAULTS = {
     "bad JSON": 1,
     "no such model": 1,
 }
+MOST_REFUSED = 0.05  # two in a hundred ask for it
 
 _EVENT = b'data: {"choices":[{"index":0,"delta":{"content":"a"}}]}\n\n'
 
@@ -146,6 +147,8 @@ def _check(checks: Checks, gateway: Up, traffic: Traffic, truth: Truth, memory: 
     lines = gateway.logs("request")
     outcomes = dict(Counter(line["outcome"] for line in lines))
     print(f"{traffic.sent:,} requests and {len(gateway.logs('config reloaded'))} reloads: {outcomes}")
+    refusals = Counter(line["error_code"] for line in lines if line["outcome"] == "rejected")
+    checks.expect(refusals.total() < traffic.sent * MOST_REFUSED, f"few were refused: {dict(refusals)}")
     halfway, end = memory[len(memory) // 2], memory[-1]
     checks.expect(end < halfway * 1.05, f"memory is flat: {halfway:.0f} MB halfway, {end:.0f} MB at the end")
     for name in (
