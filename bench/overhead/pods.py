@@ -71,6 +71,13 @@ _PAGES = {
 }
 
 
+def _reply_to_long_prompt(tokens: int) -> bytes:
+    """A count that is far from the prompt's size would mislead a router that learns from it."""
+    reply = json.loads(_CAPTURED["chat-buffered"].body)
+    reply["usage"] |= {"prompt_tokens": tokens, "total_tokens": tokens + reply["usage"]["completion_tokens"]}
+    return _whole(json.dumps(reply, separators=(",", ":")).encode())
+
+
 class Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport, self._received = transport, bytearray()
@@ -94,7 +101,7 @@ class Connection(asyncio.Protocol):
             size = int(interval[1]) if (interval := re.search(rb'"stream_interval":(\d+)', request)) else 1
             self._stream(-(-int(asked[1]) // size), size * int(asked[2]) / 1000, events.with_tokens(size))
         else:
-            self._transport.write(_REPLY)
+            self._transport.write(_REPLY if len(request) < 8192 else _reply_to_long_prompt(len(request) // 4))
 
     def _stream(self, left: int, gap: float, events: Events) -> None:
         if self._transport.is_closing():

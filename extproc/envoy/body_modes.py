@@ -1,6 +1,6 @@
 """How Envoy sends each body, as the stream's first message tells us."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from extproc.envoy.wire import ext_proc_pb2 as wire
 
@@ -11,7 +11,7 @@ PARTIAL = wire.BUFFERED_PARTIAL
 DUPLEX = wire.FULL_DUPLEX_STREAMED
 
 
-class BodyModes(NamedTuple):
+class BodyModes(Struct, frozen=True):
     request: int
     response: int
 
@@ -20,6 +20,7 @@ def read_body_modes(first: wire.ProcessingRequest, assume_full_duplex: bool) -> 
     if first.observability_mode:
         return BodyModes(STREAMED, STREAMED)
     if first.HasField("protocol_config"):
-        return BodyModes(first.protocol_config.request_body_mode, first.protocol_config.response_body_mode)
+        told = first.protocol_config
+        return BodyModes(told.request_body_mode, told.response_body_mode)
     # The proxy does not say. The picker protocol prescribes full duplex, and the chart's policies the other.
     return BodyModes(DUPLEX, DUPLEX) if assume_full_duplex else BodyModes(BUFFERED, STREAMED)

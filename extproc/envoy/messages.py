@@ -118,7 +118,11 @@ def reply(
     for header, value in zip(headers, setting.values(), strict=True):
         header.raw_value = value.encode()
     start: bytes = message.SerializeToString() + metadata
-    return start if body is None else b"".join((start, _before_body(direction, part, len(body)), body))
+    return start if body is None else _with_body(start, direction, part, body)
+
+
+def _with_body(start: bytes, direction: Direction, part: Part, body: bytes) -> bytes:
+    return b"".join((start, _before_body(direction, part, len(body)), body))
 
 
 @lru_cache(256)
@@ -167,16 +171,25 @@ def replace_chunk(chunk: bytes) -> bytes:
 def steer(
     part: Part, setting: Mapping[str, str], removing: tuple[str, ...], body: bytes | None = None
 ) -> bytes:
-    """The reply that sends a request on, with its pick in the headers and in the load balancer's metadata."""
+    """The reply that sends a request on, with its pick in the headers and in the load balancer's metadata.
+
+    Only the reply to a body can have a `body`.
+    """
+    start = _steering(part, tuple(setting.items()), removing)
+    return start if body is None else _with_body(start, "request", part, body)
+
+
+@lru_cache(1024)
+def _steering(part: Part, headers: tuple[tuple[str, str], ...], removing: tuple[str, ...]) -> bytes:
+    """In a small fleet, the same few go out again and again."""
+    setting = dict(headers)
     metadata = b""
     if destination := setting.get(DESTINATION):
         message, [value] = _BLANK_DESTINATION.take()
         value.string_value = destination
         metadata = message.SerializeToString()
     reroute = POOL in setting  # the pool header selects the route
-    return reply(
-        "request", part, setting=setting, removing=removing, body=body, metadata=metadata, reroute=reroute
-    )
+    return reply("request", part, setting=setting, removing=removing, metadata=metadata, reroute=reroute)
 
 
 def usage_metadata(usage: Usage, model: str, tenant: str) -> bytes:

@@ -186,7 +186,8 @@ class Stream:
 
     def _may_close(self) -> bool:
         """A close lets the rest pass untouched. That loses data in full duplex, and undoes a cut-off."""
-        return DUPLEX not in self._body_modes and not self._exchange.is_cut_off
+        modes = self._body_modes
+        return DUPLEX not in (modes.request, modes.response) and not self._exchange.is_cut_off
 
     def _refuse(self, refusal: Refusal) -> Replies:
         """Answers the client directly. Once its response has begun, Envoy resets it instead."""

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from extproc.domain.values import Body, OpenState, Outcome, Usage
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, Ending
@@ -86,7 +88,7 @@ def _ending(exchange: "Exchange") -> Ending:
         return Ending.of_refusal(exchange.refusal, was_forwarded=exchange.forwarded_at is not None)
     ending = exchange.response.ending() if exchange.response else CLIENT_LEFT
     if exchange.stopped_by and ending.result == "aborted":  # it was silent, so no error could be written
-        return ending._replace(error_type=error_type(429), error_code=exchange.stopped_by.error.code)
+        return replace(ending, error_type=error_type(429), error_code=exchange.stopped_by.error.code)
     return ending
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from extproc.domain.values import LIMIT_OVERRUN, Refusal, Result
 from extproc.formats.errors import error_type
 
@@ -17,7 +19,7 @@ class Deadline(NamedTuple):
     error: Refusal
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True):
     """The part of an outcome that says how things went."""
 
     result: Result

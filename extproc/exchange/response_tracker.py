@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from extproc.domain.values import Body, Refusal, Result, Usage
 from extproc.exchange.ending import Ending
 from extproc.exchange.estimate import Estimate
@@ -197,7 +199,7 @@ class ResponseTracker:
         status = self._status
         result: Result
         if self._failure:
-            return Ending.of_refusal(self._failure, was_forwarded=True)._replace(status=status)
+            return replace(Ending.of_refusal(self._failure, was_forwarded=True), status=status)
         if status >= 400:
             kind, code = self.parser.error or (error_type(status), "")
             result = "server_error" if status >= 500 else "client_error"

@@ -27,7 +27,7 @@ _CONVERSATION_KEYS = frozenset(
 _VERBATIM_KEYS = frozenset({"tools", "functions", "chat_template_kwargs"})
 _MEASURED_KEYS = _CONVERSATION_KEYS | _VERBATIM_KEYS
 # Settings that a template may print. They are a word or two, unless they carry a prompt.
-_PRINTED_KEYS = ("reasoning_effort", "reasoning")
+_PRINTED_KEYS = frozenset({"reasoning_effort", "reasoning"})
 _MAX_SETTING_BYTES = 256
 # Rerank and score run the query once with each document, and the instruction with each such pair.
 _QUERY_KEYS = frozenset({"query", "queries", "text_1", "data_1"})
@@ -116,9 +116,10 @@ class PromptSize(Struct, frozen=True, gc=False):
 def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     """Takes a body's top-level fields. `templated` means that the API lays them out with a chat template."""
     keys = [*_MEASURED_KEYS.intersection(found)]
-    keys += [key for key in _PRINTED_KEYS if len(found.get(key, b"")) > _MAX_SETTING_BYTES]
+    if not _PRINTED_KEYS.isdisjoint(found):
+        keys += [key for key in _PRINTED_KEYS if len(found.get(key, b"")) > _MAX_SETTING_BYTES]
     has_pairs = not _QUERY_KEYS.isdisjoint(keys)
-    size = sum([len(found[key]) for key in keys])
+    size = sum(map(len, map(found.__getitem__, keys)))
     text = _NO_TEXT
     samples = []
     media_parts = []

@@ -7,7 +7,7 @@ import json
 import re
 import string
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse
+from itertools import filterfalse, repeat
 from os import urandom
 
 TEXT_FEATURES = (
@@ -138,7 +138,7 @@ def _draw_windows(value: memoryview, count: int) -> list[bytes]:
 
 def _join_windows(windows: list[bytes]) -> bytes:
     """The windows as one text, without the characters and `\\uXXXX` escapes that their edges cut."""
-    joined = b"".join([window.removesuffix(b"\\") for window in windows])
+    joined = b"".join(map(bytes.removesuffix, windows, repeat(b"\\")))
     if _find_unicode_escape(joined):
         return b"".join(map(_without_cut_escapes, windows))
     return joined if joined.isascii() else b"\xff".join(windows).decode(errors="ignore").encode()

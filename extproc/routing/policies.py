@@ -56,7 +56,7 @@ class Choice:
 
     def matched_tokens(self, at: int) -> int:
         blocks = self._matches[at] if self._matches else self.index.match(self.prefix, self._servers[at])
-        return blocks and self.prefix.tokens_in(blocks)
+        return self.prefix.tokens_in(blocks)
 
 
 class Policy(Protocol):

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 # Small blocks tell short prompts apart, and large ones keep long prompts cheap. Past 4 MiB nothing is hashed.
 _BLOCKS_BY_BYTES = {256: 4, 512: 6, 1024: 4, 2048: 28, 4096: 16, 16384: 248}
 _OFFSETS = [0, *accumulate(size for size, count in _BLOCKS_BY_BYTES.items() for _ in range(count))]
+FIRST_BLOCK_BYTES = _OFFSETS[1]
 _SPANS = [slice(start, end) for start, end in pairwise(_OFFSETS)]
 # The most that closes a prompt's JSON, which the next turn replaces.
 _CLOSING_BYTES = 16
@@ -57,7 +58,7 @@ class Prefix(Struct, frozen=True, gc=False):
         return tokens[: len(self.blocks)]
 
 
-_TOO_SHORT = Prefix()
+NO_BLOCKS = Prefix()
 
 
 def bytes_in(blocks: int) -> int:
@@ -72,7 +73,7 @@ def hash_prompt(
     size = sum(map(len, parts))
     count = bisect_right(_OFFSETS, size) - 1
     if not count:
-        return _TOO_SHORT
+        return NO_BLOCKS
     text = parts[0] if len(parts) == 1 else memoryview(b"".join(part[: _OFFSETS[-1]] for part in parts))
     block = xxh3_64_intdigest(salt, xxh3_64_intdigest(model.encode(errors="replace")))
     blocks = [block := xxh3_64_intdigest(text[span], block) for span in _SPANS[:count]]

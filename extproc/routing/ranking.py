@@ -25,7 +25,9 @@ class Standing(IntEnum):
     OUT = 5
 
 
-OPEN = Standing.OPEN  # for code that runs for every candidate: an enum's member is slow to look up
+# For code that runs for every candidate: an enum's member is slow to look up.
+OPEN = Standing.OPEN
+OUT = Standing.OUT
 
 
 class Scored(Struct, frozen=True, order=True, gc=False):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from extproc.fleet.endpoint import Endpoint
 from extproc.formats.volatile import without_volatile_bytes
-from extproc.routing.prefix import Ending, Prefix, hash_prompt
+from extproc.routing.prefix import FIRST_BLOCK_BYTES, NO_BLOCKS, Ending, Prefix, hash_prompt
 
 
 @dataclass(slots=True, kw_only=True)
@@ -44,8 +44,12 @@ class RoutingRequest:
     def prefix(self, earlier: Mapping[int, Ending] = {}) -> Prefix:
         """Hashes the prompt on first use, and lets go of its bytes. `earlier` matters only then."""
         if self.hashed_prompt is None:
-            parts = without_volatile_bytes(self.prompt)
-            self.hashed_prompt = hash_prompt(parts, self.prompt_tokens, self.model, self.cache_salt, earlier)
+            self.hashed_prompt = NO_BLOCKS
+            if sum(map(len, self.prompt)) >= FIRST_BLOCK_BYTES:
+                parts = without_volatile_bytes(self.prompt)
+                self.hashed_prompt = hash_prompt(
+                    parts, self.prompt_tokens, self.model, self.cache_salt, earlier
+                )
             self.prompt = ()
             self.cache_salt = b""
         return self.hashed_prompt

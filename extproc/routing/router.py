@@ -20,7 +20,7 @@ from extproc.routing.load import LoadTracker
 from extproc.routing.outliers import OutlierDetector
 from extproc.routing.policies import POLICIES, Choice, Policy
 from extproc.routing.prefix_index import PrefixIndex
-from extproc.routing.ranking import OPEN, Scored, Standing, best_first
+from extproc.routing.ranking import OPEN, OUT, Scored, Standing, best_first
 from extproc.routing.replication.interface import NO_REPLICATION, Replication
 from extproc.routing.request import RoutingRequest
 from extproc.routing.stored_responses import StoredResponses
@@ -82,7 +82,7 @@ class Router:
         policy = POLICIES[settings.policy](choice)
         ranking = best_first(policy, self._standings(choice, crowded))
         leaders = list(islice(ranking, CANDIDATES_SHOWN))
-        shown = tuple([_describe(scored, choice, policy) for scored in leaders])
+        shown = _describe(leaders, choice, policy)
         winner = candidates[leaders[0].at]
         pick = Pick(
             pool=winner.pool,
@@ -184,7 +184,7 @@ class Router:
             state = self.load.states[pod.server] if pod else choice.states[at]
             health = state.health
             if health.is_out(now):
-                return Standing.OUT
+                return OUT
             if cap and state.requests >= cap:
                 return Standing.FULL
             if request.batch and self._is_full(choice.endpoints[at], state, now):
@@ -201,7 +201,7 @@ class Router:
             if busiest is None:
                 busiest = _busiest_with_room(choice.states, now)
             is_over_share = choice.states[at].requests > health.ramp_fraction(now) * busiest
-            return Standing.OVER_RAMP_SHARE if is_over_share else Standing.OPEN
+            return Standing.OVER_RAMP_SHARE if is_over_share else OPEN
 
         return standing_of
 
@@ -216,13 +216,15 @@ class Router:
         return state.health.streak is not None and state.health.is_turning_away(state.last_placed_at, now)
 
 
-def _describe(scored: Scored, choice: Choice, policy: Policy) -> Candidate:
-    terms = scored.terms
-    nonzero_terms = dict(compress(zip(policy.term_names, terms, strict=False), terms))
-    endpoint = choice.endpoints[scored.at]
-    return Candidate(
-        endpoint.address, sum(terms), choice.matched_tokens(scored.at), nonzero_terms, endpoint.rank
-    )
+def _describe(leaders: Sequence[Scored], choice: Choice, policy: Policy) -> tuple[Candidate, ...]:
+    shown = []
+    for scored in leaders:
+        endpoint = choice.endpoints[scored.at]
+        terms = scored.terms
+        nonzero_terms = dict(compress(zip(policy.term_names, terms, strict=False), terms))
+        matched_tokens = choice.matched_tokens(scored.at) if choice.prefix.blocks else 0
+        shown.append(Candidate(endpoint.address, sum(terms), matched_tokens, nonzero_terms, endpoint.rank))
+    return tuple(shown)
 
 
 def _fallbacks(
@@ -233,9 +235,7 @@ def _fallbacks(
     found: list[str] = []
     for other in others if count else ():
         each = candidates[other.at]
-        if each.pool != first.pool or (
-            other.standing >= Standing.OUT and winner.standing is not Standing.OUT
-        ):
+        if each.pool != first.pool or (other.standing is OUT and winner.standing is not OUT):
             continue
         if first.rank and first.rank >= len((each.pod or each).ranks):
             continue  # a retry has the same header
