@@ -34,16 +34,21 @@ _INTERNAL = grpc.StatusCode.INTERNAL.value[0]
 
 
 class Acceptor:
-    """Takes calls beside the server's own loop, which still gets its turn and serves that the public way."""
+    """Takes calls beside the server's own loop, which still gets its turn and serves that the public way.
+
+    The task that takes a call serves it, and then takes another. So few calls need a new task.
+    """
 
     def __init__(self, server: Any, serve: Serve) -> None:
         self._request_call = server._server._request_registered_call
         self._serve = serve
-        self._accepting: list[asyncio.Task[None]] = []
+        self._is_stopped = False
+        self._accepting: set[asyncio.Task[None]] = set()
         self._calls: dict[asyncio.Task[None], object] = {}  # each with grpcio's state of it
 
     def start(self) -> None:
-        self._accepting = [asyncio.create_task(self._accept()) for _ in range(ACCEPTS_AT_ONCE)]
+        for _ in range(ACCEPTS_AT_ONCE):
+            self._add_task()
 
     async def wait_in_line(self) -> None:
         """grpcio hands the loop some 200 events at a time. An empty operation queues behind the rest."""
@@ -52,6 +57,7 @@ class Acceptor:
 
     def stop_accepting(self) -> None:
         """Must come before the server stops: asking a destroyed server for a call would crash."""
+        self._is_stopped = True
         for task in self._accepting:
             task.cancel()
 
@@ -59,16 +65,26 @@ class Acceptor:
         for task in self._calls:
             task.cancel()
 
-    async def _accept(self) -> None:
-        while True:
-            with suppress(_RequestCallError):
-                self._begin(await self._request_call(_METHOD))
+    def _add_task(self) -> None:
+        self._accepting.add(asyncio.create_task(self._accept_and_serve()))
 
-    def _begin(self, call: object) -> None:
-        loop = asyncio.get_running_loop()
-        task = loop.create_task(self._serve(BatchedCall(call, loop)))
-        self._calls[task] = call
-        task.add_done_callback(self._calls.pop)
+    async def _accept_and_serve(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        while not self._is_stopped and len(self._accepting) <= 2 * ACCEPTS_AT_ONCE:
+            self._accepting.add(task)
+            try:
+                call = self._calls[task] = await self._request_call(_METHOD)
+            except _RequestCallError:
+                continue
+            self._accepting.remove(task)
+            if len(self._accepting) < ACCEPTS_AT_ONCE:
+                self._add_task()
+            try:
+                await self._serve(BatchedCall(call, task.get_loop()))
+            finally:
+                del self._calls[task], call
+        self._accepting.discard(task)
 
 
 class BatchedCall(GrpcioCall):
