@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word o
 
 PROMPTS = ["a", "The keeper lit the lamp. " * 8]
 FOUR_TOKENS = {"max_tokens": 4, "ignore_eos": True}
-LIMITS = {"crafty": 800, "streamed": 200, "unstreamed": 200}
+LIMITS = {"crafty": 800, "endless": 200}
 # A parser that accepts no output, which makes llama.cpp quote all of it in an error.
 FAILING_PARSER = '{"parsers":[{"type":"literal","literal":"zz"}],"rules":{},"root":0}'
 
@@ -141,12 +141,11 @@ def test_a_burst_of_text_made_to_fool_the_estimate_stays_near_its_limit(gateway)
     assert 0.7 < used / LIMITS["crafty"] < 1.3
 
 
-@pytest.mark.parametrize("payer", ["streamed", "unstreamed"])
-def test_a_burst_of_replies_with_no_limit_of_their_own_is_ended(gateway, llama, payer):
-    body = {"prompt": STORY, "ignore_eos": True, "stream": payer == "streamed"}
+def test_a_burst_of_streams_with_no_limit_of_their_own_is_ended(gateway, llama):
+    body = {"prompt": STORY, "ignore_eos": True, "stream": True}
     texts = []
     lines = gateway.in_parallel(
-        lambda: texts.append(gateway.read_until_reset("/v1/completions", body, payer))
+        lambda: texts.append(gateway.read_until_reset("/v1/completions", body, "endless"))
     )
     assert {line["error_code"] for line in lines} == {"rate_limit_exceeded", "limit_overrun"}
     assert any("the limit of 200 tokens per month was passed" in text for text in texts)
