@@ -6,6 +6,7 @@ import shlex
 import socket
 import subprocess
 
+import httpx2 as httpx
 import pytest
 
 from testkit.pods import Pod
@@ -18,22 +19,26 @@ def extproc(*arguments):
     return subprocess.run([*EXTPROC, *map(str, arguments)], capture_output=True, text=True, timeout=120)
 
 
-def test_the_demo_shows_counts_and_a_curl_line_that_works(tmp_path):
+def test_the_demo_shows_what_it_says_and_keeps_its_data(tmp_path):
     require_envoy()
     curl, out = program("curl"), tmp_path / "out"
     with out.open("w") as file:
-        demo = subprocess.Popen(
-            [*EXTPROC, "demo", "--listen", ANY_PORT, "--admin-listen", ANY_PORT], stdout=file
-        )
+        flags = ("--listen", ANY_PORT, "--admin-listen", ANY_PORT, "--data-dir", tmp_path / "data")
+        demo = subprocess.Popen([*EXTPROC, "demo", *flags], stdout=file)
     try:
         line = wait_for(lambda: re.search(r"curl (.*)\n", out.read_text()), 90)[1]
         assert re.search(r"simulated-large\W+[1-9]", out.read_text())
         assert subprocess.check_output([curl, "-s", "--noproxy", "*", *shlex.split(line)]).endswith(
             b"[DONE]\n\n"
         )
+        with httpx.Client(base_url=re.search(r"Console: (.*)", out.read_text())[1], trust_env=False) as admin:
+            wait_for(lambda: any(pool["sick"] for pool in admin.get("/console/summary").json()["pools"]))
+            wait_for(lambda: re.search(r"extproc_fallbacks_total{.*} [1-9]", admin.get("/metrics").text))
+            wait_for(lambda: admin.get("/console/tenants/trial").json()["limits"][0]["used"])
     finally:
         demo.terminate()
     assert demo.wait(60) == 0
+    assert "simulated-large" in extproc("usage", "--data-dir", tmp_path / "data").stdout
 
 
 def test_what_a_user_can_put_right_is_one_line(tmp_path):
