@@ -133,7 +133,6 @@ class Outcome(Struct, frozen=True, kw_only=True):
     pod_names: Mapping[str, str] = {}  # by address, of the whole fleet
     wait_reason: str = ""  # why it was queued, if it was
     response_id: str = ""
-    response_model: str = ""
     finish_reasons: tuple[str, ...] = ()
     error_type: str = ""
     error_code: str = ""

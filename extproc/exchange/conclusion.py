@@ -38,7 +38,6 @@ def conclude(exchange: "Exchange", billing: Billing) -> Outcome:
         pod_names=placement.pod_names,
         wait_reason=placement.wait_reason,
         response_id=parser.response_id if parser else "",
-        response_model=parser.model if parser else "",
         finish_reasons=parser.finish_reasons_in_order() if parser else (),
         duration=exchange.clock() - exchange.arrived_at,
         queued=placement.queued_seconds,
