@@ -28,7 +28,7 @@ def _run(checks: Checks) -> None:
     with closing(Kubernetes(crds=False)) as cluster:
         cluster.start_controllers()
         add_nodes(cluster, "one", "other")
-        for mode in ("steer", "shadow", "picker"):
+        for mode in ("steer", "meter", "shadow", "picker"):
             with closing(Installed(cluster, mode, CHART_DRAIN_DELAY_SECONDS)) as site:
                 _maintain(checks, site)
 
