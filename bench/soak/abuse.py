@@ -20,6 +20,7 @@ from testkit.product import Up, chat, pool
 MEMORY_CAP = 1024 * MIB  # the chart's limit
 LONGEST_STALL_SECONDS = 1
 LARGEST = 32 * MIB - 200
+RESET = 0  # in place of a status: Envoy closes after a refusal, which a client that is still sending may miss
 
 
 class HostilePod(SimulatedServer):
@@ -67,6 +68,17 @@ class Attacks:
 
     async def bodies(self, *bodies: bytes) -> list[int]:
         return await asyncio.gather(*map(self.send, bodies))
+
+    async def flood(self, body: bytes, at_once: int) -> list[int]:
+        """The bodies declare no length, so Envoy holds them and ends those that its heap has no room for."""
+
+        async def send_or_be_cut_off() -> int:
+            try:
+                return await self.send(body)
+            except aiohttp.ClientOSError:
+                return RESET
+
+        return await asyncio.gather(*(send_or_be_cut_off() for _ in range(at_once)))
 
     async def replies(self, kind: str, at_once: int = 1) -> list[int]:
         body = json.dumps(chat(model="alias", stream=True)).encode()
@@ -138,7 +150,7 @@ async def run(checks: Checks) -> None:
                     lambda: attack.bodies(_filled(b'{"prompt":[', b'"",', b'""]}')),
                     {200},
                 ),
-                "40 largest-size requests at once": (lambda: attack.bodies(*[largest] * 40), {200, 503}),
+                "40 largest-size requests at once": (lambda: attack.flood(largest, 40), {200, 503, RESET}),
                 "a gzip bomb": (lambda: attack.replies("bomb", 4), {200}),
                 "an event of 1.1 GB": (lambda: attack.replies("endless event"), {200}),
                 "a JSON reply of 1.1 GB": (lambda: attack.replies("endless JSON"), {200}),
