@@ -117,7 +117,7 @@ def test_wrongly_typed_usage_counts_as_missing(wrong):
 
 def test_a_reported_zero_is_not_replaced_by_an_estimate():
     watched, _ = watch([events(delta("a", usage=usage(0, 0)))], end=False)
-    assert (watched.usage(), watched.ending()[0]) == (Usage(0, 0), "aborted")
+    assert (watched.usage(), watched.ending().result) == (Usage(0, 0), "aborted")
 
 
 def test_an_estimate_weighs_long_deltas_and_stops_at_max_tokens():
@@ -181,13 +181,13 @@ def test_an_abandoned_anthropic_stream_keeps_its_input_and_estimates_its_output(
 def test_every_final_responses_event_is_metered(ending, result):
     response = {"output": "a\u2028b", "usage": {"input_tokens": 6, "output_tokens": 16}}
     watched, _ = watch([events({"type": f"response.{ending}", "response": response})], RESPONSES, end=False)
-    assert (watched.usage(), watched.ending()[0]) == (Usage(6, 16), result)
+    assert (watched.usage(), watched.ending().result) == (Usage(6, 16), result)
 
 
 def test_a_last_event_without_its_blank_line_counts():
     stream = events({"choices": [{"finish_reason": "stop"}]}, {"usage": usage(7, 3)}).rstrip()
     watched, out = watch([stream])
-    assert (watched.usage(), watched.ending()[0], out) == (Usage(7, 3), "ok", stream)
+    assert (watched.usage(), watched.ending().result, out) == (Usage(7, 3), "ok", stream)
 
 
 def test_a_gzip_bomb_passes_unread():
