@@ -162,7 +162,7 @@ async def test_what_open_requests_have_used_on_all_replicas_adds_up_to_an_overru
         return ours.passed_limit()
 
     theirs.note_running(6000, 0)
-    assert await passed_limit(4500) is None
-    assert (await passed_limit(5500))[1] == 10_000
+    assert await passed_limit(4400) is None
+    assert (await passed_limit(5400))[1] == 10_000
     other.settle(theirs, 5000)
-    assert await passed_limit(5500) is None
+    assert await passed_limit(5400) is None

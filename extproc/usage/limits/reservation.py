@@ -7,7 +7,7 @@ from extproc.domain.values import Outcome
 from extproc.usage.limits.scopes import LimitScope
 
 # Open requests are ended once they and the ended ones have used this many times a limit.
-TOLERANCE = 1.1
+TOLERANCE = 1.05
 # A counter is watched closely from this share of its limit.
 NEAR_SHARE = 0.5
 

@@ -122,7 +122,7 @@ async def test_a_line_that_runs_past_its_limit_is_ended_and_paid_for_and_may_be_
         attempt = await line
         assert (attempt.output["response"]["status_code"], attempt.retryable) == (429, True)
         assert ending_of(rig.only_outcome()) == ("aborted", 429, "limit_overrun")
-        assert 550 < rig.charged["tokens"] < 600
+        assert 525 < rig.charged["tokens"] < 575
         server.may_answer.set()
 
 

@@ -90,7 +90,7 @@ async def test_streams_that_outgrow_their_holds_are_ended_once_the_limit_is_clea
         assert all(each.was_reset for each in streams)  # or a client could keep its pod at work
         ended = [each for each in rig.outcomes if each.was_sent]
         assert {ending_of(each) for each in ended} == {("aborted", 200, "limit_overrun")}
-        assert 1.1 * LIMIT < sum(each.usage.total for each in ended) < 1.2 * LIMIT
+        assert 1.05 * LIMIT < sum(each.usage.total for each in ended) < 1.15 * LIMIT
         assert not bystander.closed
 
 
@@ -111,7 +111,7 @@ async def test_unstreamed_requests_are_ended_by_the_time_that_they_have_run(requ
         await work(rig, 45)
         assert {error_of(each.client) for each in clients} == {(429, "limit_overrun")}
         assert clients[0].client.headers["x-should-retry"] == "false"
-        assert 1.1 * LIMIT < rig.charged["tokens"] < 1.2 * LIMIT
+        assert 1.05 * LIMIT < rig.charged["tokens"] < 1.15 * LIMIT
         assert rig.held == {}
 
 
