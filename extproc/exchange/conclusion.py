@@ -107,6 +107,7 @@ def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
         exchange.forwarded_at,
         began_at,
         now,
+        has_begun=turn is not None and turn.has_begun,
         steps_at_first_token=exchange.steps_at_first_token,
         is_from_provider=exchange.placement.provider is not None,
     )

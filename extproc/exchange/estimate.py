@@ -25,7 +25,7 @@ GRACE_SECONDS = 1
 OVERDUE_FACTOR = 3
 # A shorter pause in a stream is not taken for hidden output.
 MIN_SILENT_SECONDS = 1
-# A Responses stream with no text after this long on a working server is taken to be withholding it.
+# Where its queue cannot be read, a working server is taken to have begun a request after this long.
 MAX_QUEUE_SECONDS = 10
 # A hold has a margin of so many standard deviations, if that is more than an estimate's usual error.
 MARGIN_DEVIATIONS = 1.5
@@ -134,7 +134,7 @@ class Estimate:
         return self._capped(tokens if tokens > output.pieces * (1 + USUAL_ERROR) + 1 else output.pieces)
 
     def usage_without_output(
-        self, progress: Progress, sent_at: float, began_at: float, now: float
+        self, progress: Progress, sent_at: float, began_at: float, now: float, has_begun: bool
     ) -> Usage | None:
         """For a request that ended before its server sent any output. None if the server had hung."""
         has_hung = self._has_hung(progress, sent_at, now)
@@ -143,7 +143,8 @@ class Estimate:
         if not self._generates_unseen:
             # Only on Responses does a stream that has begun look the same as one that is still in a queue.
             may_have_begun = self._api.operation == "responses"
-            seconds = progress.worked_at - began_at - MAX_QUEUE_SECONDS - self._slowest_prefill()
+            allowance = self._slowest_prefill() + (GRACE_SECONDS if has_begun else MAX_QUEUE_SECONDS)
+            seconds = progress.worked_at - began_at - allowance
             return self.usage_by_time(max(0, seconds) if may_have_begun else 0)
         worked_until = progress.worked_at if has_hung else now
         if progress.seconds_stalled(sent_at, now) is None and not self._parsed.max_tokens:

@@ -32,6 +32,7 @@ from extproc.exchange.providers import check_provider_status, without_key
 from extproc.exchange.response_tracker import ResponseTracker
 from extproc.exchange.screening import Screening
 from extproc.exchange.settler import Settler
+from extproc.fleet.engines import engine_named
 from extproc.fleet.progress import StepReading
 from extproc.formats.body_decoder import ResponseEdits
 from extproc.formats.errors import error_for_any_sdk
@@ -226,7 +227,9 @@ class Exchange:
         progress = self.placement.progress
         progress.note_sent(self.forwarded_at)
         if self.config.enforcing:
-            priority = self.screening.priority or 0
+            lease = self.placement.lease
+            may_heed_priority = lease and engine_named(lease.endpoint.engine).priority_header
+            priority = (self.screening.priority or 0) if may_heed_priority else 0
             self.placement.turn = progress.queue.enter(priority, self.parsed.choices, self.forwarded_at)
         seconds = self.config.requests.first_token_seconds
         if seconds and self.mode is Mode.STEER and self.parsed.stream and self.api.generates_text:

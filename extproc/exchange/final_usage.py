@@ -16,24 +16,27 @@ def final_usage(
     began_at: float,
     now: float,
     *,
+    has_begun: bool,
     steps_at_first_token: StepReading | None,
     is_from_provider: bool,
 ) -> Usage | None:
     """For an inference request that was sent. None if there is nothing to bill.
 
-    `began_at` is when it left its engine's queue, as far as is known.
+    `began_at` is when it left its engine's queue, as far as is known, and `has_begun` whether that is sure.
     """
     usage = response.usage_of_text_seen() if response else None
     if response and response.parser.failed_after_generating:
         # A client can provoke this, and read the text in it.
         timed = estimate.usage_by_time(now - began_at, progress.steps_per_second(began_at, now))
         return estimate.with_unread_output(usage, timed.output) if usage else timed
+    if response and usage and response.parser.error:
+        return _with_steps(usage, estimate, response, progress, steps_at_first_token)
     # A client can bury a finished reply's counts, under a large field that the server echoes.
     needs_timing = ending.is_broken_off or (usage and response and response.has_hidden_output)
     if not needs_timing or (response and response.is_error):
         return usage
     if response is None or not response.shows_work:
-        return estimate.usage_without_output(progress, sent_at, began_at, now)
+        return estimate.usage_without_output(progress, sent_at, began_at, now, has_begun)
     if usage is None:
         return None
     if not response.is_event_stream:
@@ -50,8 +53,18 @@ def final_usage(
     seconds = silent_seconds + hidden_seconds
     speed = progress.steps_per_second(sent_at, now) if seconds else None
     usage = estimate.with_silent_output(usage, seconds, speed)
-    if steps_at_first_token and response.first_text_at and not response.has_all_choices:
-        # A client that reads slowly holds back the chunks, and the counts in them, but not the engine.
-        steps = progress.steps_since(response.first_text_at, steps_at_first_token)
-        return estimate.with_unread_output(usage, round(steps))
-    return usage
+    return _with_steps(usage, estimate, response, progress, steps_at_first_token)
+
+
+def _with_steps(
+    usage: Usage,
+    estimate: Estimate,
+    response: ResponseTracker,
+    progress: Progress,
+    steps_at_first_token: StepReading | None,
+) -> Usage:
+    """A client that reads slowly holds back a stream's chunks, and the counts in them, but not the engine."""
+    if not (steps_at_first_token and response.first_text_at) or response.has_all_choices:
+        return usage
+    steps = progress.steps_since(response.first_text_at, steps_at_first_token)
+    return estimate.with_unread_output(usage, round(steps) * response.parser.open_choices)

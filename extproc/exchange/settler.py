@@ -25,7 +25,7 @@ class Settler:
         self._faults = faults
 
     def settle(self, exchange: "Exchange") -> asyncio.Future[Outcome] | Outcome:
-        """Gives the outcome. One with an estimated prompt is still to come: a recount may raise it."""
+        """Gives the outcome. One with an estimate in it is still to come: a recount may raise it."""
         try:
             outcome = conclude(exchange, self._billing)
         except Exception:
@@ -35,7 +35,7 @@ class Settler:
         self._faults.contain(exchange.placement.release, outcome)
         if exchange.reservation:
             self._faults.contain(exchange.reservation.settle, outcome)
-        recounts = _start_recounts(exchange) if _has_estimated_prompt(exchange, outcome) else None
+        recounts = _start_recounts(exchange) if _is_worth_a_recount(exchange, outcome) else None
         if exchange.parsed.size.media_items:
             exchange.estimate.count.drop_media()
         if recounts:
@@ -75,9 +75,10 @@ class Settler:
 
     def _raise_to_recount(self, exchange: "Exchange", settled: Outcome) -> Outcome:
         assert settled.usage is not None
+        recounted_input = 0 if _has_input_count(exchange) else exchange.estimate.input_tokens()
         usage = replace(
             settled.usage,
-            input=max(settled.usage.input, exchange.estimate.input_tokens()),
+            input=max(settled.usage.input, recounted_input),
             output=max(settled.usage.output, exchange.estimate.recounted_output_tokens()),
         )
         cost = self._billing.cost(usage, settled.model)
@@ -89,11 +90,12 @@ class Settler:
 def _start_recounts(exchange: "Exchange") -> list[asyncio.Task[None]]:
     if exchange.response and (lease := exchange.placement.lease):
         exchange.estimate.count.count_output(lease.endpoint, exchange.response.uncounted_text)
-    return exchange.recount_prompt()
+    return exchange.estimate.count.pending() if _has_input_count(exchange) else exchange.recount_prompt()
 
 
-def _has_estimated_prompt(exchange: "Exchange", outcome: Outcome) -> bool:
-    """Only when enforcing is that worth a recount."""
-    if outcome.usage is None or outcome.usage.source == "reported" or not exchange.config.enforcing:
-        return False
-    return exchange.response is None or not exchange.response.has_input_count
+def _is_worth_a_recount(exchange: "Exchange", outcome: Outcome) -> bool:
+    return outcome.usage is not None and outcome.usage.source != "reported" and exchange.config.enforcing
+
+
+def _has_input_count(exchange: "Exchange") -> bool:
+    return exchange.response is not None and exchange.response.has_input_count

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _MAX_READING_AGE_SECONDS = 5
+# A request that is being uploaded or tokenized is in no queue yet, so one reading does not show that it runs.
+_SECONDS_TO_BE_SURE = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -20,7 +22,7 @@ class Turn:
 
 
 class EngineQueue:
-    """An engine runs its requests in order, so those that wait are the latest, or the lowest in priority."""
+    """An engine runs its requests in order, so those that wait are the latest, or have been overtaken."""
 
     def __init__(self) -> None:
         self._turns: list[Turn] = []  # in the order of sending
@@ -38,15 +40,25 @@ class EngineQueue:
         ours = sum(turn.choices for turn in self._turns)
         # Other replicas' requests have their share of the queue.
         share = min(1, ours / (waiting + (running or 0))) if waiting else 0
-        count = math.ceil(waiting * share)
+        count = round(waiting * share)
         unsure = [turn for turn in reversed(self._turns) if not turn.has_begun and turn.began_at < read_at]
-        # Whether the engine heeds priorities is not known, and the doubt goes to the tenant.
-        behind = {*_first(count, unsure), *_first(count, sorted(unsure, key=lambda turn: turn.priority))}
+        behind = set(_first(count, _overtaken_first(unsure)))
         for turn in unsure:
             turn.is_waiting = turn in behind
-            turn.has_begun = not turn.is_waiting
+            turn.has_begun = not turn.is_waiting and read_at - turn.began_at >= _SECONDS_TO_BE_SURE
             if turn.is_waiting:
                 turn.began_at = read_at
+
+
+def _overtaken_first(latest_first: Iterable[Turn]) -> list[Turn]:
+    """One that was already waiting stays so while a later one outranks it."""
+    overtaken: list[Turn] = []
+    others: list[Turn] = []
+    highest = -math.inf
+    for turn in latest_first:
+        (overtaken if turn.is_waiting and turn.priority < highest else others).append(turn)
+        highest = max(highest, turn.priority)
+    return overtaken + others
 
 
 def _first(choices: int, turns: Iterable[Turn]) -> Iterator[Turn]:

@@ -133,7 +133,8 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
             continue
         window_count = max(_MIN_WINDOWS, SAMPLE_WINDOWS * len(value) // size)
         sample = Sample(value, window_count)
-        if key in _VERBATIM_KEYS:
+        is_verbatim = key in _VERBATIM_KEYS or (templated and key == "documents")  # a template prints those
+        if is_verbatim:
             counts = sample.count_all()
         else:
             if _may_hold_media(key, value, sample) and (removed := _remove_media(value)):
@@ -148,7 +149,7 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                     sample.pieces.count(b",") + sample.pieces.count(b", ")
                 ) * sample.scale
         weight = sample.scale * repeats
-        samples.append(SampledField(sample.encoded, weight, len(sample.windows), key in _VERBATIM_KEYS))
+        samples.append(SampledField(sample.encoded, weight, len(sample.windows), is_verbatim))
         text_bytes += len(value) * repeats
         if repeats > 1:
             counts = [count * repeats for count in counts]

@@ -94,6 +94,11 @@ class ResponseParser(ABC):
         return self._missed | {"output"} if was_stopped or self.has_uncounted_text else self._missed
 
     @property
+    def open_choices(self) -> int:
+        """How many choices of an unfinished stream are known to be under way."""
+        return 1
+
+    @property
     def has_input_count(self) -> bool:
         """Whether the server has counted all of the prompt."""
         return "input" in (self._listed or self.counts()) and "input" not in self.partial_counts()

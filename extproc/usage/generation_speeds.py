@@ -13,7 +13,7 @@ MAX_TENANTS_PER_MODEL = 31
 _MAX_UNCACHED_PER_OUTPUT_TOKEN = 20
 _WEIGHT_OF_LATEST = 0.2
 # A tenant that makes its own replies slow does not make its hang-ups cheaper than this share of what most
-# other tenants, and at least two, have seen.
+# other tenants have seen. Beside a single other, the starting speed counts as one.
 _FLOOR = 0.8
 
 
@@ -27,7 +27,8 @@ class GenerationSpeeds:
         speeds = self._speeds.get(model, {})
         others = [speed for name, speed in speeds.items() if name != tenant]
         if tenant in speeds:
-            return max(speeds[tenant], _FLOOR * median_low(others) if len(others) > 1 else 0)
+            witnesses = [START_TOKENS_PER_SECOND, *others] if len(others) == 1 else others
+            return max(speeds[tenant], _FLOOR * median_low(witnesses or [0]))
         # The starting speed is left only as far as most tenants, and so at least two, agree.
         votes = [START_TOKENS_PER_SECOND, *others]
         return min(max(START_TOKENS_PER_SECOND, median_low(votes)), median_high(votes))

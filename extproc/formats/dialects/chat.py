@@ -133,6 +133,11 @@ class ChatParser(ResponseParser):
         elif type(index) is int:
             self._has_too_many_choices = True
 
+    @property
+    def open_choices(self) -> int:
+        self._read_running()
+        return max(1, len(self._by_choice.keys() - self.finish_reasons.keys()))
+
     def _note_counts(self, counts: TokenCounts, choices: list[_Choice], from_llama_cpp: bool) -> None:
         if from_llama_cpp and len(choices) > 1:
             self._note_first_of_several(counts, choices)

@@ -526,3 +526,29 @@ async def test_one_tenants_dense_text_gets_no_other_refused():
             await answer(await send(rig, chat(), signed("dense")), reply(3 * PROMPT_ESTIMATE, 1))
         assert (await send(rig, chat(max_tokens=1))).upstream.body
         assert rig.held["reserved"] > 2 * PROMPT_ESTIMATE
+
+
+@pytest.mark.parametrize("last_event", [b"", b'data: {"error":{"code":400}}\n\n'], ids=["hang-up", "error"])
+async def test_a_slow_reader_pays_for_each_choice_that_is_under_way(last_event):
+    usage = {"prompt_tokens": 31, "completion_tokens": 1}
+    async with running(ENFORCING) as rig:
+        await work(rig, 1, SPEED, is_step_a_token=True)
+        envoy = await send(rig, chat(stream=True, n=2))
+        await envoy.response_headers()
+        for _ in range(8):
+            for index in range(2):
+                event = {"choices": [{"index": index, "delta": {"content": "a"}}], "usage": usage}
+                await envoy.response_body(b"data: %s\n\n" % encode(event))
+            await work(rig, 0.5, SPEED, is_step_a_token=True)
+        if last_event:
+            await envoy.response_body(last_event, end=True)
+        assert await leave(rig, envoy) == estimated(800, input=31)
+
+
+async def test_one_other_tenant_keeps_a_tenant_from_teaching_itself_a_crawl():
+    async with running(ENFORCING | {"tenants": [tenant("acme"), tenant("other")]}) as rig:
+        await teach_speed(rig, signed("other"))
+        await teach_speed(rig, speed=16)
+        envoy = await send(rig, chat())
+        await work(rig, 3, SPEED)
+        assert await leave(rig, envoy) == estimated(3 * 24)

@@ -318,3 +318,57 @@ async def test_a_request_with_some_of_its_choices_in_the_engines_queue_is_runnin
             await work(rig, 1)
             rig.read_queue(POD, waiting=46, running=4)
         assert error_of(envoy.client) == (429, "limit_overrun")
+
+
+async def test_a_queue_that_shows_one_reading_late_is_still_free():
+    async with running(limited()) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        queued = await burst(rig, chat(), 9)
+        for second in range(45):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=9 if second else 0, running=0)
+        assert not any(each.closed for each in queued)
+
+
+@pytest.mark.parametrize(
+    ("engine", "was_waiting", "seconds_billed"),
+    [("vllm", False, 11), ("vllm", True, 0), ("llama.cpp", True, 10)],
+)
+async def test_a_low_priority_excuses_only_a_request_that_can_have_been_overtaken(
+    engine, was_waiting, seconds_billed
+):
+    async with running({"tenants": [tenant("acme", priority=-1), tenant("other")]}, engine=engine) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        low = await send(rig, chat())
+        await work(rig, 1)
+        rig.read_queue(POD, waiting=int(was_waiting), running=int(not was_waiting))
+        await send(rig, chat(), signed("other"))
+        for _ in range(10):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=1, running=1)
+        await low.hang_up()
+        assert rig.outcomes[-1].usage.output == pytest.approx(seconds_billed * SPEED, abs=2)
+
+
+async def test_a_response_with_no_text_pays_for_its_time_once_it_is_known_to_run():
+    async with running(limited()) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        envoy = await send(
+            rig, encode({"model": "llama", "input": "Hi", "stream": True}), path="/v1/responses"
+        )
+        await envoy.response_headers()
+        for _ in range(8):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=0, running=1)
+        await envoy.hang_up()
+        assert rig.outcomes[-1].usage.output == pytest.approx(7 * SPEED, abs=3)
+
+
+async def test_choices_that_a_reply_does_not_count_are_recounted_though_its_prompt_is_counted():
+    choices = [{"index": at, "finish_reason": "stop", "message": {"content": CONSONANTS}} for at in range(2)]
+    counts = {"usage": {"prompt_tokens": 31, "completion_tokens": 500}, "timings": {"prompt_n": 31}}
+    body = encode({"choices": choices, **counts})
+    async with running(limited(), engine="llama.cpp") as rig:
+        rig.tokenizer = token_counter()
+        await (await send(rig, chat(n=2))).respond([body], JSON | length_of(body))
+        assert tokens_of(rig.only_outcome()) == (31, rig.tokenizer(2 * CONSONANTS), "estimated")

@@ -155,3 +155,9 @@ def test_a_link_is_found_in_a_responses_input_however_it_is_spelt_or_padded(padd
     body = json.dumps({"input": user({"type": "input_text", "text": ENGLISH * padding}, link)})
     for spelling in (body, body.replace("image", "imag\\u0065").replace("url", "ur\\u006c")):
         assert measure_prompt(fields(spelling.encode()), True).media.parts == [link]
+
+
+def test_a_chats_documents_are_text_whatever_their_shape():
+    body = json.dumps({"documents": [{"type": "document", "document": ENGLISH * 20}]}).encode()
+    size = measure_prompt(fields(body), templated=True)
+    assert (size.media_items, size.text_bytes > 20 * len(ENGLISH)) == (0, True)
