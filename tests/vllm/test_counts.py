@@ -62,7 +62,7 @@ def test_larger_chunks_carry_the_same_text_and_counts(run, vllm, used, path):
             filter(None, (each.get("text") or each.get("delta", {}).get("content") for each in choices))
         )
 
-    request = request_for(path, 33) | {"stream": True}
+    request = request_for(path, 33) | {"stream": True, "skip_special_tokens": False}  # so that each has text
     reply = gateway.post(path, request)
     assert gateway.usage_of(reply) == (*used(), "reported")
     single = pieces(gateway.post(path, request | {"stream_interval": 1}))

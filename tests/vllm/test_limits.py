@@ -55,7 +55,8 @@ def stays_near_the_limit(vllm):
     def check(gateway, send, limit=LIMIT):
         lines = gateway.in_parallel(send)
         used = sum(vllm.tokens_used()) - before
-        print(f"used {used} of {limit}")
+        billed = [(line["usage"]["input"], line["usage"]["output"]) for line in lines if line["usage"]]
+        print(f"used {used} of {limit}, and billed {billed}")
         assert any(line["status"] == 429 for line in lines)
         assert 0 < used <= limit * (1 + ALLOWED_EXCESS)
         return lines
@@ -108,6 +109,8 @@ def test_tiny_chats_on_a_model_that_has_never_answered(untaught, stays_near_the_
     ids=["chat", "unstreamed chat", "response"],
 )
 def test_replies_with_no_limit_of_their_own(untaught, stays_near_the_limit, path, body):
+    """One chat teaches the template. Its 20 tokens in each prompt would be a fifth of so small a limit."""
+    untaught.settled(untaught.post(CHAT, {"messages": messages("Hi"), "max_tokens": 1}, "small"))
     texts = []
     lines = stays_near_the_limit(
         untaught,
