@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from extproc.domain.values import Refusal
 from extproc.envoy import messages, request_modes, response_modes
-from extproc.envoy.body_budget import BodyBudget
+from extproc.envoy.body_budget import SMALL_BODY_BYTES, BodyBudget
 from extproc.envoy.body_modes import BUFFERED, DUPLEX, NONE, PARTIAL, STREAMED, read_body_modes
 from extproc.envoy.call import Call, Replies
 from extproc.envoy.channel import SLICE_BYTES, Channel, RequestOver
@@ -116,9 +116,10 @@ class Stream:
             await let_others_run()
         replies = self._request.forward(with_prefix(decision, self._path_prefix))
         if self._body.reserved_bytes and not self._request.holds_body:
-            if self._body.is_large:
-                await let_others_run()
-            await self._channel.send(replies)  # a large body counts against the budget until it has left
+            if sum(map(len, replies)) > SMALL_BODY_BYTES:  # it counts against the budget until it has left
+                if self._body.is_large:
+                    await let_others_run()
+                await self._channel.send(replies)
             self._body.release()
         return replies
 
