@@ -62,8 +62,8 @@ TARGETS = (
     Target("streams", OURS, "stream_memory_later", None, 50_000),
 )
 MAX_BASELINE_RATIO = 1.05
-ROUNDS = 7
-QUICK_ROUNDS = 5
+ROUNDS = 5
+QUICK_ROUNDS = 3
 # A figure's heading, and what it is multiplied by.
 COLUMNS = {
     "cpu": ("own CPU µs", 1e6),
@@ -103,7 +103,7 @@ def run(key: str, options: argparse.Namespace, external: External | None) -> Rou
             command = command_at(options.baseline) if name == BASELINE else EXTPROC
             subjects.append((name, stack.enter_context(start(name, addresses, external, command))))
         # In turns, back and forth, so that a busy moment or a drift falls on every subject alike.
-        for number in range(1 if workload.once else options.rounds):
+        for number in range(1 if workload.once else options.rounds * workload.repeats):
             for name, subject in subjects:
                 rounds[name].append(uvloop.run(measure(workload, name, subject, 20 if number else 300)))
             subjects.reverse()

@@ -195,6 +195,7 @@ class Workload(NamedTuple):
     pods: int = 4
     model: str = MODEL  # for llm-extproc; the others have no aliases
     once: bool = False
+    repeats: int = 1  # of each round, for a workload whose rounds are short and vary much
     leaves_out: tuple[str, ...] = (LARGER_CHUNKS,)  # subjects whose figures would add only minutes
 
 
@@ -210,11 +211,11 @@ WORKLOADS = {
         partial(chunks, streams=3 * STREAMS, **_WITH_USAGE),
         leaves_out=(ENVOY, FLOOR),
     ),
-    "small": Workload("A small unstreamed request", small_requests),
+    "small": Workload("A small unstreamed request", small_requests, repeats=3),
     "streams": Workload(
         f"{OPEN_STREAMS:,} open streams", open_streams, once=True, leaves_out=(FLOOR, *_ONLY_PROCESSORS)
     ),
-    "large": Workload("A 100k-token prompt, 100 pods", large_requests, pods=100),
+    "large": Workload("A 100k-token prompt, 100 pods", large_requests, pods=100, repeats=3),
     "largest": Workload("A request of 32 MiB", largest_request, leaves_out=(FLOOR, SGLANG, LARGER_CHUNKS)),
     "idle": Workload("Idle, 100 pods", idle, pods=100, once=True, leaves_out=(FLOOR, *_ONLY_PROCESSORS)),
 }

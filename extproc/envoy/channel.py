@@ -4,12 +4,15 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from extproc.envoy import messages
 from extproc.envoy.call import Answer, Call, Replies
 from extproc.envoy.wire.ext_proc_pb2 import ProcessingRequest
 from extproc.exchange.ending import Deadline
 from extproc.exchange.large_bodies import LARGE_BODY_BYTES, let_others_run
+
+_Answer = Callable[[ProcessingRequest], tuple[Replies, bool]]
 
 _parse = ProcessingRequest.FromString
 # Envoy may bring megabytes in one chunk. This much is read at a time: some milliseconds' work at worst.
@@ -60,7 +63,7 @@ class Channel:
         self._clock = clock
         self._next: asyncio.Future[ProcessingRequest | None] | None = None  # read early, or put back
         self._limit: asyncio.Timeout | None = None  # of the latest wait that had a deadline
-        self._watch: _OpenRequestWatch | None = None
+        self.watch: _OpenRequestWatch | None = None  # while inside `while_request_is_open`
         self._aborting: asyncio.Task[None] | None = None
         if self.has_request_headers:
             self._note_subset(first)
@@ -84,18 +87,11 @@ class Channel:
         async with self._limit:
             return await reading
 
-    async def relay(
-        self, replies: Replies, answer: Callable[[ProcessingRequest], tuple[Replies, bool]]
-    ) -> Replies:
+    async def relay(self, replies: Replies, answer: _Answer) -> Replies:
         """Like `Call.relay`. It stops short at the stream's end or a large message, which `receive` gives."""
-
-        def answer_if_small(data: bytes | None) -> tuple[Replies, bool]:
-            if data is not None and len(data) <= SLICE_BYTES:
-                return answer(_parse(data))
-            self._put_back(None if data is None else _parse(data))
-            return [], False
-
-        return replies if self._next else await self._call.relay(replies, answer_if_small)
+        return (
+            replies if self._next else await self._call.relay(replies, partial(self._answer_if_small, answer))
+        )
 
     async def receive_request(self, replies: Replies, deadline: Deadline | None) -> ProcessingRequest:
         """Like `receive`, for a part of the request. Anything else is put back, and raises RequestOver."""
@@ -108,8 +104,7 @@ class Channel:
 
     def while_request_is_open(self, deadline: Deadline | None) -> "_OpenRequestWatch":
         """Breaks off a wait inside it with RequestOver, if the client leaves or Envoy answers it."""
-        self._watch = _OpenRequestWatch(self, self._seconds_until(deadline) if deadline else None)
-        return self._watch
+        return _OpenRequestWatch(self, self._seconds_until(deadline) if deadline else None)
 
     def read_early(self) -> asyncio.Future[ProcessingRequest | None]:
         """Begins to read the next message, which `receive` will give."""
@@ -122,8 +117,8 @@ class Channel:
     def bring_forward(self, deadline: Deadline) -> None:
         """Gives the current wait an earlier deadline. One that cannot take it ends by failing the call."""
         seconds = deadline.at - self._clock()
-        if self._watch:
-            self._watch.break_off()
+        if self.watch:
+            self.watch.break_off()
         if self._limit:
             with suppress(RuntimeError):  # that wait is over
                 self._limit.reschedule(asyncio.get_running_loop().time() + seconds)
@@ -131,7 +126,6 @@ class Channel:
 
     def stop_reading(self) -> None:
         """Cancels a read that was begun early, if nobody has taken its message, and any abort to come."""
-        self._watch = None  # it leads back here
         if self._aborting:
             self._aborting.cancel()
         if self._next:
@@ -150,6 +144,12 @@ class Channel:
     async def _abort_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
         await self._call.abort()
+
+    def _answer_if_small(self, answer: _Answer, data: bytes | None) -> tuple[Replies, bool]:
+        if data is not None and len(data) <= SLICE_BYTES:
+            return answer(_parse(data))
+        self._put_back(None if data is None else _parse(data))
+        return [], False
 
     async def _read(self) -> ProcessingRequest | None:
         data = await self._call.read()
@@ -188,10 +188,12 @@ class _OpenRequestWatch:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
+        self._channel.watch = self
         self._callback = task.get_loop().call_soon(self._begin)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._is_watching = False
+        self._channel.watch = None
         self._callback.cancel()
         was_broken_off = self._has_cancelled and not self._task.uncancel() and kind is asyncio.CancelledError
         if (was_broken_off or kind is None) and self._channel.is_request_over():

@@ -10,13 +10,12 @@ import asyncio
 import math
 from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum, auto
-from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from extproc.config.schema import Config
-from extproc.domain.values import Body, Outcome, Refusal, Usage
+from extproc.domain.values import Body, OpenState, Outcome, Refusal, Usage
 from extproc.exchange import headers as names
 from extproc.exchange.billing import Billing
 from extproc.exchange.conclusion import (
@@ -72,6 +71,15 @@ _FAR_DEADLINE = Deadline(math.inf, DEADLINE_EXCEEDED)
 class Exchange:
     """One request and its response. It reads one version of the config throughout."""
 
+    # Past 30 attributes, CPython gives each instance a whole dict, which is large and slow.
+    __slots__ = (
+        "_billing", "_body_to_announce", "_estimate", "_faults", "_is_announced", "_is_storing", "_outcome",
+        "_outcomes", "_settler", "api", "arrived_at", "clock", "config", "deadline", "edits", "first_token",
+        "forwarded_at", "head", "logged_prompt", "mode", "parsed", "phase", "placement", "principal",
+        "refusal", "request", "reservation", "response", "screening", "steps_at_first_token", "stopped_by",
+        "stored_response",
+    )  # fmt: skip
+
     def __init__(
         self,
         head: RequestHead,
@@ -126,7 +134,7 @@ class Exchange:
         self._is_announced = False
         self._body_to_announce: bytes | None = None
         self.logged_prompt: Body | None = None
-        outcomes.expect(self.request.id, partial(open_state, self))
+        outcomes.expect(self.request.id, self._open_state)
 
     @property
     def model(self) -> str:
@@ -422,6 +430,9 @@ class Exchange:
         self.settle()
         assert self._outcome is not None
         return self._outcome if isinstance(self._outcome, Outcome) else await asyncio.shield(self._outcome)
+
+    def _open_state(self) -> OpenState:
+        return open_state(self)
 
     def _advance(self, phase: Phase) -> None:
         assert phase > self.phase, f"an exchange cannot go from {self.phase.name} to {phase.name}"

@@ -94,7 +94,7 @@ class Placement:
     def show_demand(self, pools: Collection[str], passed_at_zero: Collection[str]) -> None:
         """Counts a live request for the pools that it waits for or runs in, and those that it would wake."""
         self._passed_at_zero = passed_at_zero
-        self._demand.count(self, {*pools, *passed_at_zero} if passed_at_zero else pools)
+        self._demand.count(self, (*pools, *passed_at_zero) if passed_at_zero else pools)
         for pool in passed_at_zero:
             self._demand.keep_wanted(pool)
 
@@ -109,7 +109,7 @@ class Placement:
         finally:
             self.lease = ticket.lease  # even if cancelled: it may have been granted as the client left
         if self.lease and not ticket.request.batch:
-            self._demand.count(self, {self.lease.endpoint.pool, *self._passed_at_zero})
+            self._demand.count(self, (self.lease.endpoint.pool, *self._passed_at_zero))
 
     def go_to_provider(self, target: RouteTarget) -> None:
         self.provider = target.provider

@@ -20,6 +20,8 @@ TokenCounts = dict[str, int]
 # For each of our names, the keys to try. A pair is a key and one inside its value.
 CountPaths = dict[str, tuple[str | tuple[str, str], ...]]
 
+_NONE_MISSED: frozenset[str] = frozenset()
+
 
 class ResponseParser(ABC):
     """What one response has said so far."""
@@ -46,7 +48,7 @@ class ResponseParser(ABC):
         # Such members by choice, as `,"name":{...}`. They are decoded only when the counts are needed.
         self.unread_running: dict[bytes, bytes] = {}
         self._listed: TokenCounts = {}
-        self._missed: frozenset[str] = frozenset()
+        self._missed = _NONE_MISSED
 
     @abstractmethod
     def read(self, document: bytes) -> bool:

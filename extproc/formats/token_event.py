@@ -40,7 +40,8 @@ def learn_token_event(
     if len(text.findall(fixed)) != 1:
         return None
     before, after = _around_text(fixed, text)
-    return TokenEvent(before, after, *_around_text(sent.removesuffix(varying), text), counts_key, choice)
+    as_sent = (before, after) if sent == event else _around_text(sent.removesuffix(varying), text)
+    return TokenEvent(before, after, *as_sent, counts_key, choice)
 
 
 def _around_text(event: bytes, text: re.Pattern[bytes]) -> tuple[bytes, bytes]:

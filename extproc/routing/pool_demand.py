@@ -33,7 +33,7 @@ class PoolDemand:
 
     def by_pool(self) -> dict[str, int]:
         now = self._clock()
-        counts = Counter(pool for pools in self._pools_by_request.values() for pool in pools)
+        counts = Counter(pool for pools in self._pools_by_request.values() for pool in set(pools))
         self._wanted_until = {
             pool: until
             for pool, until in self._wanted_until.items()
