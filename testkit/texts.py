@@ -9,18 +9,18 @@ import random
 from functools import cache
 from pydoc_data.topics import topics
 
-from babel import Locale
+from babel import Locale, dates
 
 KINDS = ("English", "de", "ru", "zh", "am", "code", "CSV", "JSON", "base64")
 
 
 @cache
 def _text_of(kind):
-    """Python's manual and source, and the names of things in Unicode's CLDR."""
+    """Python's manual, Babel's source, and the names of things in Unicode's CLDR."""
     if kind == "English":
         return " ".join(" ".join(topics.values()).split())
     if kind == "code":
-        return inspect.getsource(inspect)
+        return inspect.getsource(dates)  # pinned, as the standard library is not
     if kind == "base64":
         return base64.b64encode(random.Random(0).randbytes(20_000)).decode()
     if kind in ("CSV", "JSON"):

@@ -1,14 +1,20 @@
-"""Keeps these tests fast: one that starts a process fails.
+"""Keeps these tests repeatable, and fast: one that starts a process fails.
 
 The exception is the PostgreSQL run of a test that takes `new_store`, which `make test-unit` leaves out.
 """
 
+import random
 import sys
 
 import pytest
 
 PROCESS_EVENTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system"}
 processes_forbidden = False
+
+
+@pytest.fixture(autouse=True)
+def seeded_samples(monkeypatch):
+    monkeypatch.setattr("extproc.formats.text_features.urandom", random.Random(0).randbytes)
 
 
 def refuse_processes(event, arguments):

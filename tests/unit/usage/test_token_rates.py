@@ -37,11 +37,6 @@ def worst_error(estimate, tenant, chats):
     return max(abs(each.error(estimate(tenant, "m", each.size))) for each in chats)
 
 
-@pytest.fixture(autouse=True)
-def seeded_samples(monkeypatch):
-    monkeypatch.setattr("extproc.formats.text_features.urandom", random.Random(0).randbytes)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_fifty_mixed_requests_bring_estimates_within_a_quarter(kind):
     rates = teach(TokenRates(), "a", mixed())
