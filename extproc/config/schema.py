@@ -160,6 +160,18 @@ class Config(Section, frozen=True):
         limited = any(rules.limits for rules in (self.tenant_defaults, *self.tenants))
         return not self.meter_only and (self.identifies_tenants or limited or bool(self.prices))
 
+    @cached_property
+    def retry_statuses(self) -> tuple[int, ...]:
+        """`routing.retryOn`. Pools that split get none by default: a refusal spends a handle."""
+        if self.routing.retry_on is not None:
+            return self.routing.retry_on
+        return () if any(pool.prefill for pool in self.pools) else (429, 503)
+
+    @property
+    def may_use_handles(self) -> bool:
+        """Whether Envoy will not resend a spent handle, or the operator has chosen to let it."""
+        return self.routing.retry_on is not None or not self.retry_statuses
+
     @property
     def connection_age_seconds(self) -> float | None:
         """When grpcio has Envoy replace a connection. A drain delay shows that a Service is in front."""

@@ -32,7 +32,7 @@ class Requests(Section, frozen=True):
 class Routing(Section, frozen=True):
     policy: Literal["cache-aware", "least-requests", "round-robin"] = "cache-aware"
     fallbacks: Annotated[int, Meta(ge=0, le=10)] = 2
-    retry_on: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = (429, 503)
+    retry_on: tuple[Annotated[int, Meta(ge=400, le=599)], ...] | None = None  # see `Config.retry_statuses`
 
 
 class AdmissionSettings(Section, frozen=True):

@@ -129,6 +129,7 @@ def _examine_binding(binding: RouteBinding, processor: Json, installation: Insta
     else:
         checks["The endpoint override"] = policies.check_steering(binding, processor, config)
         checks["The routing type"] = policies.check_routing_type(binding, processor, config)
+        checks["Retries of split requests"] = prefill.check_retries(binding, installation)
         checks["Whether a pool can wake"] = pools.check_waking(binding, installation)
     for topic, findings in checks.items():
         yield from _guarded(subject, topic, findings)

@@ -85,7 +85,7 @@ class EnvoyRequirements:
         )
         silence = max(hold, config.requests.deadline_seconds or 0, config.requests.first_token_seconds or 0)
         tenant_header = [config.tenant_header.lower()] if config.tenant_header else []
-        statuses = config.routing.retry_on
+        statuses = config.retry_statuses
         return cls(
             fail_open=not config.enforcing,
             longest_hold_seconds=hold,

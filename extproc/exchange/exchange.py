@@ -281,9 +281,8 @@ class Exchange:
         config = self.config
         self.head.authorization = ""
         if self.placement.prefill and status < 400:
-            self.placement.prefill.note_response(
-                self.parsed.stream, served_by, attempts, config.routing.retry_on
-            )
+            trusts_retries = config.routing.retry_on == ()
+            self.placement.prefill.note_response(self.parsed.stream, served_by, attempts, trusts_retries)
         keep_bytes = config.recorder.max_body_bytes if config.record_bodies or config.log.text else 0
         if self.api.kind == "stored_response" and self.stored_response:
             self.edits = ResponseEdits(self.stored_response.alias)

@@ -1,7 +1,7 @@
 """A request's prefill on another pod, from its lease until the request settles."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -52,14 +52,15 @@ class RemotePrefill:
             self.handle.note_output()
 
     def note_response(
-        self, is_stream: bool, served_by: str, attempts: int | None, retry_on: Collection[int]
+        self, is_stream: bool, served_by: str, attempts: int | None, trusts_retries: bool
     ) -> None:
         """Takes a decoder's good status. A stream's comes before its engine has seen the request.
 
-        Raises Refusal after several retries, since we follow only the first decoder that was tried.
+        `trusts_retries` is the operator's word that Envoy retries only what it could not send. Without it,
+        this raises Refusal after several retries, since we follow only the first decoder that was tried.
         """
         attempts = attempts or 1 + (served_by not in ("", self._decode.pick.endpoint))
-        if self.handle and retry_on and attempts > 1:
+        if self.handle and attempts > 1 and not trusts_retries:
             if attempts > 2:
                 raise expired()
             self.handle.note_retry()

@@ -63,6 +63,9 @@ class Splitter:
 
         is_required = engine.handoff == "room" and decode.endpoint.role == "decode"
         waits = engine.handoff == "handle" and not has_helper
+        if waits and not exchange.config.may_use_handles:
+            decode.pick = replace(decode.pick, split=Split("may_retry"))
+            return whole
         seconds = _seconds_to_wait(exchange, settings, decode) if waits else math.inf
         split, lease = self._planner.plan(
             decode,

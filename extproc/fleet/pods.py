@@ -61,6 +61,11 @@ def role_of(labels: Mapping[str, str]) -> Role | None:
     return None if label == "encode" else _ROLES.get(label.removeprefix("encode-"), "decode")
 
 
+def is_helper(image: str) -> bool:
+    """Whether a container is llm-d's proxy, which calls prefillers itself."""
+    return "llm-d" in image and "sidecar" in image
+
+
 def members_of(ports: tuple[int, ...], raw_pod: Raw) -> list[Member] | None:
     """One for each port, or None if the pod must get no new requests."""
     pod = msgspec.json.decode(raw_pod, type=_Pod)
@@ -73,8 +78,7 @@ def members_of(ports: tuple[int, ...], raw_pod: Raw) -> list[Member] | None:
         active = {entry.strip() for entry in listed.split(",")}
         ports = tuple(port for port in ports if str(port) in active)
     cordoned = metadata.annotations.get(CORDON_ANNOTATION, "").strip().lower() == "true"
-    images = [container.image for container in (*pod.spec.init_containers, *pod.spec.containers)]
-    has_helper = any("llm-d" in image and "sidecar" in image for image in images)
+    has_helper = any(is_helper(each.image) for each in (*pod.spec.init_containers, *pod.spec.containers))
     return [
         Member(metadata.uid, join_address(status.ip, port), metadata.name, cordoned, role, has_helper)
         for port in ports

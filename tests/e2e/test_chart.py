@@ -123,6 +123,7 @@ def told_by_the_chart(chart):
         {"tenantHeader": "X-Team", "routing": {"retryOn": []}, "requests": {"deadlineSeconds": 200_000.5}},
         {"pools": [LLAMA | WAKE], "routing": {"retryOn": [502]}, "requests": {"firstTokenSeconds": 1000}},
         {"pools": [LLAMA | WAKE, QWEN | WAKE | {"wake": {"maxWaitSeconds": 2999.5}}]},
+        {"pools": [LLAMA | {"prefill": {}}], "routing": {"retryOn": [429]}},
         {"pools": [LLAMA | {"prefill": {}}, QWEN | WAKE | {"prefill": {"leaseSeconds": 40.5}}]},
     ],
 )

@@ -555,7 +555,19 @@ def test_sglang_must_report_cached_tokens_where_they_are_priced(site, flags):
 
 def test_a_prefiller_with_no_connector_is_found(site):
     site.add_pod("second", {"app": "llama", "llm-d.ai/role": "prefill"}, image="vllm/vllm-openai")
-    site.expect("Add --kv-transfer-config to vLLM's")
+    site.expect("Add --kv-transfer-config to vLLM's", "Add `prefill: {}` to the pool")
+
+
+def test_retries_that_would_resend_a_handle_are_found(site):
+    site.add_pod("second", {"app": "llama", "llm-d.ai/role": "prefill"}, image="vllm/vllm-openai")
+    no_connector = "Add --kv-transfer-config"
+    site.configure(routing={"retryOn": [429, 503]})
+    site.expect(no_connector)
+    assert "can resend a spent handle" in warnings(site)
+    site.configure(routing={"retryOn": []})
+    site.expect(no_connector, "can resend a spent handle")
+    site.put(BACKEND, "/spec/retry/retryOn", {"triggers": ["connect-failure", "reset-before-request"]})
+    site.expect(no_connector)
 
 
 def test_a_service_that_misses_a_pod_of_the_pool_is_found(site):

@@ -11,12 +11,21 @@ from testkit.product import Up
 from testkit.waiting import wait_for
 
 
-@pytest.mark.parametrize(("first_decoder", "status"), [("dies", 200), ("turns it away", 503)])
-def test_a_retried_split_is_served_unless_its_handle_may_be_spent(run, first_decoder, status):
+@pytest.mark.parametrize(
+    ("first_decoder", "retry_on", "is_resent", "status", "error_code"),
+    [
+        ("dies", None, True, 200, ""),
+        ("turns it away", None, False, 503, "503"),
+        ("turns it away", [503], True, 503, "prefill_expired"),
+    ],
+)
+def test_a_spent_handle_is_resent_only_by_choice_and_never_answered_from(
+    run, first_decoder, retry_on, is_resent, status, error_code
+):
     prefiller, *decoders = (run(Pod()) for _ in range(3))
     prefill = {"endpoints": [prefiller.address], "when": "always"}
     pool = {"name": "pool", "endpoints": [each.address for each in decoders], "prefill": prefill}
-    gateway = run(Up({"pools": [pool]}))
+    gateway = run(Up({"pools": [pool], "routing": {"retryOn": retry_on}}))
     wait_for(lambda: gateway.metric("extproc_endpoint_load_known") == 3)
 
     def send():
@@ -37,6 +46,6 @@ def test_a_retried_split_is_served_unless_its_handle_may_be_spent(run, first_dec
         may_answer.set()
         reply = sending.result()
 
-    assert other.received[0].json["kv_transfer_params"] == HANDLE
+    assert [each.json["kv_transfer_params"] for each in other.received] == [HANDLE] * is_resent
     assert reply.status_code == status
-    assert gateway.settled(reply)["error_code"] == ("prefill_expired" if status == 503 else "")
+    assert gateway.settled(reply)["error_code"] == error_code

@@ -28,7 +28,7 @@ const WHY_SPLIT = {
   always: "its pool always splits",
   required: "its engine requires it",
   costlier: "a split would have cost more",
-  may_retry: "its server may turn it away, which would waste the prefill",
+  may_retry: "Envoy might retry it, and a prefill serves only one try",
   too_slow: "the prefill would have outlasted the hold on its cache",
   no_prefiller: "no prefiller was ready and working",
   unsupported: "this kind of request cannot be split",

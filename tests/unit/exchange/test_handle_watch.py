@@ -167,6 +167,20 @@ async def test_a_retry_needs_no_proof_where_envoy_retries_no_status():
         assert ending_of(rig.only_outcome()) == OK
 
 
+@pytest.mark.parametrize(
+    ("routing", "is_split"), [({}, False), ({"retryOn": []}, True), ({"retryOn": [503]}, True)]
+)
+async def test_labels_alone_split_nothing_that_envoy_would_retry_unasked(routing, is_split):
+    async with pair({"routing": routing}, pool={"prefill": None}) as (rig, prefiller):
+        prefiller.answer()
+        for _ in range(20):  # for a prompt to be worth splitting, it must stall others
+            busy = rig.open()
+            await busy.request(chat(stream=True))
+        envoy = rig.open()
+        await envoy.request(chat(messages=[{"role": "user", "content": "many words " * 5000}]))
+        assert ("kv_transfer_params" in await forwarded(envoy)) == is_split
+
+
 async def test_a_decoder_that_is_turning_requests_away_gets_them_whole_so_that_envoy_may_retry():
     async with split(stream=False) as request:
         await request.envoy.respond([b"{}"], JSON, status=503)

@@ -1,5 +1,13 @@
 {{/* What Envoy must be told. A test holds these to EnvoyRequirements, in extproc/envoy/requirements.py. */}}
 
+{{/* A pod's statuses that Envoy retries, as JSON. A retry must not carry a prefill's spent handle. */}}
+{{- define "extproc.retryStatuses" -}}
+{{- $statuses := list 429 503 -}}
+{{- range .Values.pools }}{{ if kindIs "map" .prefill }}{{ $statuses = list }}{{ end }}{{ end -}}
+{{- $given := (.Values.routing | default dict).retryOn -}}
+{{- toJson (ternary $given $statuses (kindIs "slice" $given)) -}}
+{{- end -}}
+
 {{/* The longest that a request may wait in the sidecar, in whole seconds. */}}
 {{- define "extproc.longestHold" -}}
 {{- $hold := ceil .Values.admission.maxWaitSeconds -}}

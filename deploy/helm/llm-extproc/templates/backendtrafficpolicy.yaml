@@ -27,7 +27,7 @@ spec:
   retry:
     numRetries: 2
     retryOn:
-      {{- with dig "retryOn" (list 429 503) ($.Values.routing | default dict) }}
+      {{- with include "extproc.retryStatuses" $ | fromJsonArray }}
       triggers: [connect-failure, reset-before-request, retriable-status-codes]
       httpStatusCodes: {{ toJson . }}
       {{- else }}
