@@ -124,6 +124,8 @@ class Rig:
         self.is_batch_cancelled = False  # by its tenant, as a line's task will find when it is cancelled
         self.tokenizer = lambda text: 0  # the pods' /tokenize. This one bears out every estimate
         self.media_tokenizer = lambda chat: 0
+        self.template_tokenizer = lambda chat: 0  # for a chat that has no media
+        self.counted = []  # the path and body of each of those calls
         self._steps = Counter()
         self._has_injected_fault = False
 
@@ -346,9 +348,11 @@ class Rig:
     async def _serve(self, call):
         await serve_stream(call, self._pipeline, self._budget)
 
-    async def _count_tokens(self, endpoint, body):
+    async def _count_tokens(self, endpoint, path, body):
+        self.counted.append((path, body))
         if "messages" in body:
-            return self.media_tokenizer(body)
+            has_media = isinstance(body["messages"][-1]["content"], list)
+            return self.media_tokenizer(body) if has_media else self.template_tokenizer(body)
         return self.tokenizer(body.get("prompt") or body["content"])
 
     def _parse(self, config):

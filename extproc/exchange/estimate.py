@@ -33,6 +33,8 @@ USUAL_ERROR = 0.25
 USUAL_ERROR_TOKENS = 30
 # The most that one image costs on common models.
 MAX_TOKENS_PER_MEDIA_ITEM = 16_384
+# What a chat template may add to a prompt, until the model has shown.
+UNKNOWN_TEMPLATE_TOKENS = 100
 # A reply that can be no longer than this is over before it could be stopped.
 SHORT_REPLY_TOKENS = 64
 # Whisper writes at most 448 tokens for 30 seconds, so a transcript shows up a file that claims to be shorter.
@@ -102,10 +104,13 @@ class Estimate:
         size = self._parsed.size
         count = self._count
         media = 0 if count and count.media_tokens else size.media_items * MAX_TOKENS_PER_MEDIA_ITEM
+        schema = size.format_bytes if size.formats and (not count or count.format_tokens is None) else 0
         if count and count.text_tokens is not None:
-            return media + size.schema_bytes
+            return media + schema
         at_most = self._history_tokens + size.token_ids + size.text_bytes + media
-        return max(0, at_most - self.prompt_tokens) + size.schema_bytes
+        if not self._billing.rates.knows_template(self._model) and size.is_chat:
+            at_most += UNKNOWN_TEMPLATE_TOKENS
+        return max(0, at_most - self.prompt_tokens) + schema
 
     def refresh(self) -> None:
         """Takes in what the rates have learned since."""

@@ -392,7 +392,7 @@ class Exchange:
         if self.placement.provider or self.parsed.audio_seconds or not self.api.billed:
             return []
         lease = self.placement.lease
-        self.estimate.count.count_text(lease.endpoint if lease else None)
+        self.estimate.count.count_text(lease.endpoint if lease else None, self.api.dialect.name)
         if lease:
             self.estimate.count.count_media(lease.endpoint)
         return self.estimate.count.pending()

@@ -13,6 +13,7 @@ from extproc.fleet.endpoint import EngineLoad, ModelCard, RankLoad
 MAX_SERIES = 1024  # of one metric
 MAX_LINE_BYTES = 8192
 MAX_VALUE = 1e12
+COUNT_MESSAGES_PATH = "/v1/messages/count_tokens"  # takes a chat in Anthropic's shape
 
 
 class Engine(Struct, frozen=True):
@@ -45,8 +46,12 @@ class Engine(Struct, frozen=True):
     adapter_separator: str = ""
     handoff: Literal["handle", "room"] | None = None  # how a prefiller and a decoder find each other
     expired_handles: str = ""  # a prefiller's counter of the handles whose lease ran out
-    tokenize_field: str = ""  # the one that has the text, if it has /tokenize
-    tokenizes_media: bool = False  # that route takes a chat too, and counts its media
+    tokenize_path: str = "/tokenize"
+    tokenize_field: str = ""  # the one that has the text, if it has that route
+    tokenize_takes_options: bool = True  # or else it refuses any other field
+    media_count_path: str = ""  # takes a chat, and counts its media too
+    template_count_path: str = ""  # takes a chat, and lays it out as for a real request
+    format_dialects: tuple[str, ...] = ()  # those whose response format it shows to the model's template
     own_paths: tuple[str, ...] = ()  # where adding `/v1`, or taking it off, would lead to another API
 
 
@@ -70,7 +75,9 @@ ENGINES = (
         rank_label=re.compile(rb'\bengine="(\d{1,4})"'),
         rank_dialects=("chat", "completions", "messages"),
         tokenize_field="prompt",
-        tokenizes_media=True,
+        media_count_path="/tokenize",
+        template_count_path=COUNT_MESSAGES_PATH,  # its /tokenize ignores a response format
+        format_dialects=("chat", "messages"),
         handoff="handle",
         expired_handles="vllm:nixl_num_kv_expired_reqs_total",
     ),
@@ -90,6 +97,8 @@ ENGINES = (
         settings_path="/server_info",
         adapter_separator=":",
         tokenize_field="prompt",
+        template_count_path="/tokenize",
+        format_dialects=("chat", "responses", "messages"),
         handoff="room",
         own_paths=("/v1/classify",),
     ),
@@ -102,6 +111,8 @@ ENGINES = (
         reports_usage_unasked=True,  # in `timings`, which asking would move onto the event that we hide
         running_counts="timings",
         tokenize_field="content",
+        media_count_path="/v1/chat/completions/input_tokens",  # later than b9222
+        template_count_path=COUNT_MESSAGES_PATH,
         own_paths=("/completions", "/embeddings"),
     ),
     Engine(
@@ -112,6 +123,9 @@ ENGINES = (
         cache_use=("trtllm_kv_cache_utilization",),
         cache_size=(("trtllm_kv_cache_tokens_per_block", "trtllm_kv_cache_max_blocks"),),
         sends_running_usage_unasked=True,
+        tokenize_path="/_internal/tokenize",
+        tokenize_field="prompt",
+        tokenize_takes_options=False,
     ),
 )
 _BY_NAME = {engine.name: engine for engine in ENGINES}

@@ -28,7 +28,9 @@ def media_options(found: Mapping[str, Raw]) -> dict[str, Any]:
 
 
 def _as_chat_part(part: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's chat takes the parts of Responses as they are, but not Anthropic's."""
+    """An image of Responses or Messages is respelt. Any other part goes as it is."""
+    if part.get("type") == "input_image" and isinstance(url := part.get("image_url"), str):
+        return {"type": "image_url", "image_url": {"url": url}}
     source = part.get("source")
     if part.get("type") != "image" or not isinstance(source, dict):
         return part

@@ -29,6 +29,10 @@ _MEASURED_KEYS = _CONVERSATION_KEYS | _VERBATIM_KEYS
 # Settings that a template may print. They are a word or two, unless they carry a prompt.
 _PRINTED_KEYS = frozenset({"reasoning_effort", "reasoning"})
 _MAX_SETTING_BYTES = 256
+# Where each API asks for a response format. Only some models' templates print its schema.
+_FORMAT_KEYS = frozenset({"response_format", "text", "output_config", "output_format"})
+_MAX_BYTES_WITHOUT_SCHEMA = 64
+_SETTING_KEYS = _PRINTED_KEYS | _FORMAT_KEYS
 # Rerank and score run the query once with each document, and the instruction with each such pair.
 _QUERY_KEYS = frozenset({"query", "queries", "text_1", "data_1"})
 _INSTRUCTION_KEYS = frozenset({"instruct", "instruction", "chat_template_kwargs"})
@@ -64,6 +68,8 @@ _LIST_OF_STRINGS = re.compile(rb'\[\s*"')
 _LINE_BREAKS = TEXT_FEATURES.index("line_breaks")
 _SPACES = TEXT_FEATURES.index("spaces")
 _CJK = TEXT_FEATURES.index("cjk")
+_MESSAGES = PROMPT_FEATURES.index("messages")
+_CHATS = PROMPT_FEATURES.index("chats")
 _MEDIA_ITEMS = PROMPT_FEATURES.index("media_items")
 _NO_TEXT = [0.0] * len(TEXT_FEATURES)
 _TOKENS_PER_CUT = 0.7  # what a word costs more for being cut in two
@@ -94,7 +100,7 @@ class PromptSize(Struct, frozen=True, gc=False):
     token_ids: int = 0
     samples: Sequence[SampledField] = ()
     text_bytes: int = 0  # and so the most tokens that its text can have
-    schema_bytes: int = 0  # of the format asked for, which a few templates print
+    formats: Sequence[SampledField] = ()  # the response format, which is in none of the above
     media: PromptMedia | None = None  # until the request is sent
 
     @property
@@ -106,6 +112,19 @@ class PromptSize(Struct, frozen=True, gc=False):
     def media_items(self) -> int:
         return int(self.counts[_MEDIA_ITEMS]) if len(self.counts) > _MEDIA_ITEMS else 0
 
+    @property
+    def is_chat(self) -> bool:
+        return len(self.counts) > _CHATS and bool(self.counts[_CHATS])
+
+    @property
+    def may_have_system_prompt(self) -> bool:
+        """For a chat. It would take the place of any that the template has."""
+        return len(self.samples) > 1 or self.counts[_MESSAGES] > 1
+
+    @property
+    def format_bytes(self) -> int:
+        return round(sum(len(each.encoded) * each.weight for each in self.formats)) if self.formats else 0
+
     def text_only(self) -> "PromptSize":
         return PromptSize(self.counts[: len(TEXT_FEATURES)])
 
@@ -116,8 +135,12 @@ class PromptSize(Struct, frozen=True, gc=False):
 def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
     """Takes a body's top-level fields. `templated` means that the API lays them out with a chat template."""
     keys = [*_MEASURED_KEYS.intersection(found)]
-    if not _PRINTED_KEYS.isdisjoint(found):
+    formats: Sequence[SampledField] = ()
+    if not _SETTING_KEYS.isdisjoint(found):
         keys += [key for key in _PRINTED_KEYS if len(found.get(key, b"")) > _MAX_SETTING_BYTES]
+        if templated:
+            keys = [key for key in keys if key not in _FORMAT_KEYS]
+            formats = _sample_formats(found)
     has_pairs = not _QUERY_KEYS.isdisjoint(keys)
     size = sum(map(len, map(found.__getitem__, keys)))
     text = _NO_TEXT
@@ -156,11 +179,10 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
         if key in _QUERY_KEYS:
             messages += repeats  # each pair has special tokens around it, as a message has
         text = counts if text is _NO_TEXT else list(map(add, text, counts))
-    schema_bytes = len(found["response_format"]) if "response_format" in found else 0
     has_tools = len(found.get("tools", b"")) > len(b"null")
     media = PromptMedia(media_parts, size, media_options(found)) if media_parts else None
     counts = [*text, messages, media_items, templated, has_tools]
-    return PromptSize(counts, token_ids, samples, text_bytes, schema_bytes, media)
+    return PromptSize(counts, token_ids, samples, text_bytes, formats, media)
 
 
 def count_texts(value: Raw | None) -> int:
@@ -175,6 +197,12 @@ def count_texts(value: Raw | None) -> int:
             pass
     strings = (encoded.count(b'"') - encoded.count(b'\\"')) // 2
     return max(1, strings or encoded.count(b"[") - 1)
+
+
+def _sample_formats(found: Mapping[str, Raw]) -> tuple[SampledField, ...]:
+    values = [found[key] for key in _FORMAT_KEYS if len(found.get(key, b"")) > _MAX_BYTES_WITHOUT_SCHEMA]
+    samples = (Sample(memoryview(value), SAMPLE_WINDOWS) for value in values)
+    return tuple(SampledField(each.encoded, each.scale, len(each.windows), True) for each in samples)
 
 
 def _count_repeats(found: Mapping[str, Raw], key: str) -> int:

@@ -49,6 +49,7 @@ _STARTS = {
     "chats": _Start(10, 30),
     "tool_lists": _Start(50, 100, floor=0),
 }
+_CHATS = PROMPT_FEATURES.index("chats")
 _START_RATES = [_STARTS[name].rate for name in PROMPT_FEATURES]
 _START_VARIANCES = [_STARTS[name].spread ** 2 for name in PROMPT_FEATURES]
 _FLOORS = [_STARTS[name].floor for name in PROMPT_FEATURES]
@@ -183,6 +184,9 @@ class TokenRates:
     def doubt_in_tokens(self, model: str, size: PromptSize) -> float:
         """The standard deviation from a template and kinds of text that the model has not counted."""
         return math.hypot(*map(mul, self._shared.get(model, self._unlearned).unknown_spreads, size.counts))
+
+    def knows_template(self, model: str) -> bool:
+        return not self._shared.get(model, self._unlearned).unknown_spreads[_CHATS]
 
     def learn(self, tenant: str, model: str, size: PromptSize, held: int, reported: int) -> None:
         """Takes a prompt, what `tokens_to_hold` gave for it, and what the server counted."""

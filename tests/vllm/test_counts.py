@@ -129,3 +129,14 @@ def test_an_abandoned_stream_is_a_close_estimate_elsewhere(gateway, used, path, 
     assert source == "estimated"
     assert is_close(billed_prompt, prompt)
     assert is_close(billed_output, output)
+
+
+@pytest.mark.parametrize(("path", "field"), [(RESPONSES, "text"), (MESSAGES, "output_config")])
+def test_a_model_that_has_never_answered_bills_its_template_and_no_schema(run, vllm, used, path, field):
+    gateway = run(BillingGateway(vllm, vllm.model))
+    schema = {"type": "string", "minLength": 400, "description": CONSONANTS}
+    asked = {field: {"format": {"type": "json_schema", "name": "story", "schema": schema}}}
+    reply, _ = gateway.abandon(path, request_for(path, 500) | asked, events=8)
+    billed_prompt, _, source = gateway.usage_of(reply)
+    assert (billed_prompt, source) == (pytest.approx(used()[0], abs=4), "estimated")
+    assert gateway.metric("extproc_recounts_total", result="failed") == 0

@@ -109,8 +109,6 @@ def test_tiny_chats_on_a_model_that_has_never_answered(untaught, stays_near_the_
     ids=["chat", "unstreamed chat", "response"],
 )
 def test_replies_with_no_limit_of_their_own(untaught, stays_near_the_limit, path, body):
-    """One chat teaches the template. Its 20 tokens in each prompt would be a fifth of so small a limit."""
-    untaught.settled(untaught.post(CHAT, {"messages": messages("Hi"), "max_tokens": 1}, "small"))
     texts = []
     lines = stays_near_the_limit(
         untaught,

@@ -239,25 +239,29 @@ RESPONSES_PART = {"type": "input_image", "image_url": LINK, "detail": "auto"}
 
 
 @pytest.mark.parametrize(
-    ("path", "key", "part", "counted_part"),
+    ("engine", "route"), [("vllm", "/tokenize"), ("llama.cpp", "/v1/chat/completions/input_tokens")]
+)
+@pytest.mark.parametrize(
+    ("path", "key", "part"),
     [
-        ("/v1/responses", "input", RESPONSES_PART, RESPONSES_PART),
-        ("/v1/messages", "messages", {"type": "image", "source": {"type": "url", "url": LINK}}, CHAT_PART),
+        ("/v1/responses", "input", RESPONSES_PART),
+        ("/v1/messages", "messages", {"type": "image", "source": {"type": "url", "url": LINK}}),
     ],
 )
-async def test_abandoned_media_is_billed_by_its_pods_count(path, key, part, counted_part):
+async def test_abandoned_media_is_billed_by_its_pods_count(engine, route, path, key, part):
     asked = []
     options = {"mm_processor_kwargs": {"min_pixels": 10**7}}
     body = {"model": "llama", key: [{"role": "user", "content": [part]}], "stream": True, **options}
-    async with running(limited(tokens=10**6)) as rig:
+    async with running(limited(tokens=10**6), engine=engine) as rig:
         rig.media_tokenizer = lambda chat: asked.append(chat) or 12_000
         envoy = await send(rig, encode(body), path=path)
         assert asked == []
         await envoy.hang_up()
         assert tokens_of(rig.only_outcome()) == (pytest.approx(12_000, abs=30), 0, "estimated")
         assert asked == [
-            {"model": "llama", "messages": [{"role": "user", "content": [counted_part]}], **options}
+            {"model": "llama", "messages": [{"role": "user", "content": [CHAT_PART]}], **options}
         ]
+        assert (route, asked[0]) in rig.counted
 
 
 async def test_media_that_there_is_no_room_to_keep_is_counted_at_once(monkeypatch):
@@ -304,10 +308,87 @@ async def test_an_open_image_neither_delays_text_nor_lets_it_in_uncounted(media_
         assert 0.75 * LIMIT < len(admitted) * rig.tokenizer(CONSONANTS) < LIMIT
 
 
-async def test_a_schema_that_a_template_may_print_is_in_doubt_until_its_server_reports():
-    schema = {"type": "json_schema", "json_schema": {"name": "n", "description": "the cat " * 500}}
+SCHEMA = {"type": "object", "description": CONSONANTS * 4}
+FORMATS = {
+    "/v1/chat/completions": {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
+    },
+    "/v1/responses": {
+        "input": "Hi",
+        "text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
+    },
+    "/v1/messages": {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    },
+}
+
+
+def use_template(rig, prints_format):
+    """It reads the format from where each engine's route does."""
+    rig.tokenizer = token_counter()
+
+    def count(chat):
+        asked = chat.get("output_config" if rig.counted[-1][0] != "/tokenize" else "response_format")
+        return 15 + (rig.tokenizer(json.dumps(asked)) if asked and prints_format else 0)
+
+    rig.template_tokenizer = count
+
+
+@pytest.mark.parametrize("path", FORMATS)
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llama.cpp"])
+@pytest.mark.parametrize("prints_format", [False, True], ids=["unprinted", "printed"])
+async def test_an_abandoned_schema_is_billed_only_where_it_reaches_the_model(prints_format, engine, path):
+    is_shown = engine == "sglang" or (engine == "vllm" and path != "/v1/responses")
+    async with running(limited(), engine=engine) as rig:
+        use_template(rig, prints_format)
+        envoy = await send(rig, encode({"model": "llama", "stream": True, **FORMATS[path]}), path=path)
+        await envoy.hang_up()
+        schema_tokens = rig.tokenizer(json.dumps(SCHEMA)) if prints_format and is_shown else 0
+        assert rig.only_outcome().usage.input == pytest.approx(16 + schema_tokens, rel=0.05, abs=5)
+
+
+@pytest.mark.parametrize(("prints_format", "admitted"), [(False, 10), (True, 6), (None, 4)])
+async def test_a_burst_of_schemas_is_held_unless_the_template_is_known_to_leave_them_out(
+    prints_format, admitted
+):
     async with running(limited()) as rig:
-        assert len(await burst(rig, chat(max_tokens=1, response_format=schema), 10)) == 3
+        use_template(rig, prints_format)
+        if prints_format is None:
+            rig.template_tokenizer = lambda chat: None
+        body = chat(max_tokens=1, **FORMATS["/v1/chat/completions"])
+        assert len(await burst(rig, body, 10)) == admitted
+
+
+async def test_tiny_requests_to_a_model_that_has_never_answered_are_measured_with_its_template():
+    real_prompt = 30 + 9  # SmolLM2's template, and the text
+    body = encode({"model": "llama", "input": "Tell a long story about a lighthouse.", "stream": True})
+    async with running(limited(tokens=600) | {"requests": {"defaultMaxTokens": 40}}) as rig:
+        rig.tokenizer = token_counter()
+        rig.template_tokenizer = lambda chat: 31
+        for envoy in await burst(rig, body, path="/v1/responses"):
+            await envoy.hang_up()
+        billed = [each.usage.input for each in rig.outcomes if each.usage]
+        assert billed == [pytest.approx(real_prompt, abs=3)] * len(billed)
+        assert 0 < len(billed) * (real_prompt + 40) < 600
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_templates_own_system_prompt_is_not_billed_to_a_chat_that_replaces_it(engine):
+    body = encode({"model": "llama", "instructions": "Be brief.", "input": "Hi", "stream": True})
+    async with running(limited(), engine=engine) as rig:
+        rig.template_tokenizer = lambda chat: 15 if "system" in json.dumps(chat) else 500
+        await (await send(rig, body, path="/v1/responses")).hang_up()
+        assert rig.only_outcome().usage.input < 30
+
+
+async def test_tensorrt_llm_recounts_text_on_its_own_route_which_takes_no_options():
+    async with running(limited(), engine="tensorrt-llm") as rig:
+        rig.tokenizer = token_counter()
+        await (await send(rig, saying(CONSONANTS, stream=True))).hang_up()
+        assert rig.counted == [("/_internal/tokenize", {"prompt": CONSONANTS})]
+        assert rig.only_outcome().usage.input == pytest.approx(rig.tokenizer(CONSONANTS), abs=20)
 
 
 async def test_a_request_with_some_of_its_choices_in_the_engines_queue_is_running():
