@@ -13,6 +13,7 @@ from testkit.programs import ROOT, missing, program
 from testkit.waiting import wait_for
 
 MODEL = "smollm2"
+SLOTS = 2
 
 
 def model_file():
@@ -37,15 +38,17 @@ class LlamaServer:
         command = [program("llama-server"), "--model", model_file(), "--alias", MODEL, "--metrics"]
         self.address = free_address()
         command += ["--host", "127.0.0.1", "--port", self.address.split(":")[1]]
-        command += ["--ctx-size", "2048", "--parallel", "2", "--threads", "1", *options]
+        command += ["--ctx-size", "2048", "--parallel", str(SLOTS), "--threads", "1", *options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         self.http = client_for(self.address)
         wait_for(self._is_ready, 120, "llama.cpp to load its model")
 
     def tokens_predicted(self):
-        return int(
-            re.search(r"^llamacpp:tokens_predicted_total (\d+)", self.http.get("/metrics").text, re.M)[1]
-        )
+        """For requests that ran to their end."""
+        return self.metric("tokens_predicted_total")
+
+    def metric(self, name):
+        return int(re.search(rf"^llamacpp:{name} (\d+)", self.http.get("/metrics").text, re.M)[1])
 
     def close(self):
         self.http.close()

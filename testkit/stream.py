@@ -30,6 +30,7 @@ from extproc.exchange.forwarding import Forwarder
 from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.outcomes import OutcomeBus
 from extproc.exchange.overload import OverloadGuard
+from extproc.exchange.overtime import UNSEEN_SECONDS, OvertimeWatch
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.resolver import Resolver
 from extproc.exchange.settler import Settler
@@ -161,7 +162,7 @@ class Rig:
             dispatcher=dispatcher,
             forwarder=Forwarder(catalog, overload),
             splitter=Splitter(SplitPlanner(self._config, self._fleet, router), http),
-            settler=Settler(billing, bus, faults),
+            settler=Settler(billing, OvertimeWatch(router), bus, faults),
             outcomes=bus,
             faults=faults,
         )
@@ -260,6 +261,9 @@ class Rig:
             self._clock(), self._steps[address], None, is_step_a_token
         )
 
+    def is_probed_often(self, address):
+        return bool(self._pipeline.dispatcher.router.busy_among([self._fleet.at(address)]))
+
     def run_late(self, seconds, *, lag, cores=0.1):
         """Reports that for so long every timer fired `lag` late, while the process used so many cores."""
         elapsed = lag + LAG_SAMPLE_SECONDS
@@ -339,6 +343,8 @@ class Rig:
     async def check_clean_end(self):
         for stream in self._streams:
             await stream.hang_up()
+        if self._engine == "llama.cpp":  # which may go on with them
+            await self.advance(UNSEEN_SECONDS + 1)
         assert self.held == {}
         settled = sorted(outcome.request.id for outcome in self.outcomes)
         assert settled == sorted({request.id for request in self._arrivals})

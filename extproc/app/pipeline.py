@@ -12,6 +12,7 @@ from extproc.exchange.dispatch import Dispatcher
 from extproc.exchange.forwarding import Forwarder
 from extproc.exchange.limit_guard import LimitGuard
 from extproc.exchange.overload import OverloadGuard
+from extproc.exchange.overtime import OvertimeWatch
 from extproc.exchange.pipeline import RequestPipeline
 from extproc.exchange.recount import Recounter
 from extproc.exchange.resolver import Resolver
@@ -46,6 +47,8 @@ def build_pipeline(
     overload = OverloadGuard(context.config, router.clock)
     billing = Billing(context.config, context.catalog, partial(count_tokens, context.config, context.http))
     context.lifecycle.at_stop(billing.recounter.finish)
+    overtime = OvertimeWatch(router)
+    context.lifecycle.at_stop(overtime.finish)
     _add_recount_metrics(context, billing.recounter)
     return RequestPipeline(
         config=context.config,
@@ -58,7 +61,7 @@ def build_pipeline(
         dispatcher=dispatcher,
         forwarder=Forwarder(context.catalog, overload),
         splitter=build_splitter(context, router),
-        settler=Settler(billing, context.outcomes, context.faults),
+        settler=Settler(billing, overtime, context.outcomes, context.faults),
         outcomes=context.outcomes,
         faults=context.faults,
     )

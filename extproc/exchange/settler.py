@@ -1,6 +1,7 @@
 """The end of every exchange: what it held is released, and its outcome is published."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from extproc.domain.values import Outcome
 from extproc.exchange.billing import Billing
 from extproc.exchange.conclusion import conclude, conclude_after_fault
 from extproc.exchange.outcomes import OutcomeBus
+from extproc.exchange.overtime import OvertimeWatch
 from extproc.telemetry import Faults
 
 if TYPE_CHECKING:
@@ -19,8 +21,11 @@ if TYPE_CHECKING:
 class Settler:
     """Takes each step whatever became of the one before, so that a fault of ours leaks nothing."""
 
-    def __init__(self, billing: Billing, outcomes: OutcomeBus, faults: Faults) -> None:
+    def __init__(
+        self, billing: Billing, overtime: OvertimeWatch, outcomes: OutcomeBus, faults: Faults
+    ) -> None:
         self._billing = billing
+        self._overtime = overtime
         self._outcomes = outcomes
         self._faults = faults
 
@@ -35,13 +40,19 @@ class Settler:
         self._faults.contain(exchange.placement.release, outcome)
         if exchange.reservation:
             self._faults.contain(exchange.reservation.settle, outcome)
-        recounts = _start_recounts(exchange) if _is_worth_a_recount(exchange, outcome) else None
+        recounts: Sequence[asyncio.Task[object]] = ()
+        overtime = None
+        if _is_worth_a_recount(exchange, outcome):
+            overtime = self._overtime.start(exchange, outcome)
+            recounts = [*_start_recounts(exchange), *filter(None, [overtime])]
         if exchange.parsed.size.media_items:
             exchange.estimate.count.drop_media()
         if recounts:
             published: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
             counted = asyncio.gather(*recounts, return_exceptions=True)
-            counted.add_done_callback(partial(self._publish_recounted, exchange, outcome, published))
+            counted.add_done_callback(
+                partial(self._publish_recounted, exchange, outcome, overtime, published)
+            )
             return published
         self._outcomes.publish(outcome)
         return outcome
@@ -64,22 +75,28 @@ class Settler:
                 exchange.placement.progress.note_response(now, is_work=True)
 
     def _publish_recounted(
-        self, exchange: "Exchange", outcome: Outcome, published: asyncio.Future[Outcome], _: object
+        self,
+        exchange: "Exchange",
+        outcome: Outcome,
+        overtime: asyncio.Task[int] | None,
+        published: asyncio.Future[Outcome],
+        _: object,
     ) -> None:
         try:
-            outcome = self._raise_to_recount(exchange, outcome)
+            output = overtime.result() if overtime and not overtime.cancelled() else 0
+            outcome = self._raise_to_recount(exchange, outcome, output)
         except Exception:
             self._faults.report("settle")
         self._outcomes.publish(outcome)
         published.set_result(outcome)
 
-    def _raise_to_recount(self, exchange: "Exchange", settled: Outcome) -> Outcome:
+    def _raise_to_recount(self, exchange: "Exchange", settled: Outcome, overtime_output: int) -> Outcome:
         assert settled.usage is not None
         recounted_input = 0 if _has_input_count(exchange) else exchange.estimate.input_tokens()
         usage = replace(
             settled.usage,
             input=max(settled.usage.input, recounted_input),
-            output=max(settled.usage.output, exchange.estimate.recounted_output_tokens()),
+            output=max(settled.usage.output, exchange.estimate.recounted_output_tokens(), overtime_output),
         )
         cost = self._billing.cost(usage, settled.model)
         if exchange.reservation:

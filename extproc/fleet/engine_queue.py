@@ -28,6 +28,11 @@ class EngineQueue:
         self._turns: list[Turn] = []  # in the order of sending
         self._read_at = -math.inf
 
+    @property
+    def extra_choices(self) -> int:
+        """How many more requests the engine counts than we sent."""
+        return sum(turn.choices - 1 for turn in self._turns)
+
     def enter(self, priority: int, choices: int, now: float) -> Turn:
         turn = Turn(priority, choices, now)
         if now - self._read_at < _MAX_READING_AGE_SECONDS:  # only a reading sweeps the list

@@ -10,6 +10,7 @@ from msgspec import Struct
 from extproc.config import LiveConfig
 from extproc.domain.values import Candidate, Pick
 from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.engines import engine_named
 from extproc.fleet.registry import Fleet
 from extproc.routing.availability import is_available
 from extproc.routing.cache_room import CacheRoom
@@ -144,6 +145,8 @@ class Router:
         busy = []
         for endpoint in endpoints:
             state = self.load.states[endpoint.server]
+            if state.foreign_requests and engine_named(endpoint.engine).misses_hang_ups:
+                continue  # they may be abandoned ones, which frequent probes would keep running
             may_queue = (
                 state.requests + state.foreign_requests > 1 or state.requests > state.capacity.requests
             )

@@ -13,7 +13,7 @@ from testkit.billing import (
     messages,
 )
 from testkit.coding_agents import AGENTS
-from testkit.llama import MODEL, LlamaServer
+from testkit.llama import MODEL, SLOTS, LlamaServer
 from testkit.tenants import tenant
 from testkit.waiting import wait_for
 
@@ -150,6 +150,38 @@ def test_a_burst_of_streams_with_no_limit_of_their_own_is_ended(gateway, llama):
     assert {line["error_code"] for line in lines} == {"rate_limit_exceeded", "limit_overrun"}
     assert any("the limit of 200 tokens per month was passed" in text for text in texts)
     wait_for(lambda: is_idle(llama), 60)
+
+
+def test_a_burst_of_unstreamed_requests_with_no_limit_of_their_own_is_ended_on_the_pod_too(run, llama):
+    small = tenant("small", {"tokens": 400, "per": "month"})
+    gateway = run(BillingGateway(llama, MODEL, small, requests={"defaultMaxTokens": 60}))
+    before = llama.metric("n_decode_total")
+    body = {"prompt": STORY, "ignore_eos": True}
+    lines = gateway.in_parallel(lambda: gateway.post("/v1/completions", body, "small", timeout=60))
+    assert {line["error_code"] for line in lines} == {"rate_limit_exceeded", "limit_overrun"}
+    assert llama.metric("requests_processing") == llama.metric("requests_deferred") == 0
+    generated = SLOTS * (llama.metric("n_decode_total") - before)
+    assert 0 < generated < 400 * 1.3
+    assert is_close(sum(line["usage"]["output"] for line in lines if line["usage"]), generated)
+
+
+def test_an_unstreamed_request_that_other_traffic_keeps_running_after_a_hang_up_is_paid_for(gateway, llama):
+    before = llama.tokens_predicted()
+    body = {"prompt": STORY, "ignore_eos": True, "max_tokens": 150}
+    settled = len(gateway.logs("request")) + 1
+    assert gateway.give_up("/v1/completions", body, 0.5) is None
+    wait_for(lambda: llama.tokens_predicted() > before, 60)  # each of these readings is such traffic
+    wait_for(lambda: len(gateway.logs("request")) == settled)
+    assert is_close(gateway.logs("request")[-1]["usage"]["output"], llama.tokens_predicted() - before)
+
+
+def test_a_model_that_has_never_answered_bills_its_template(run, llama):
+    gateway = run(BillingGateway(llama, MODEL))
+    body = {"input": STORY, "max_output_tokens": 20, "ignore_eos": True}
+    abandoned, _ = gateway.abandon("/v1/responses", body, events=6)
+    billed_prompt, _, source = gateway.usage_of(abandoned)
+    real_prompt = gateway.usage_of(gateway.post("/v1/responses", body))[0]
+    assert (billed_prompt, source) == (pytest.approx(real_prompt, abs=4), "estimated")
 
 
 def test_the_official_sdks_are_refused_nothing(gateway):

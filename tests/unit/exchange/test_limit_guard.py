@@ -428,6 +428,7 @@ async def test_a_low_priority_excuses_only_a_request_that_can_have_been_overtake
             await work(rig, 1)
             rig.read_queue(POD, waiting=1, running=1)
         await low.hang_up()
+        await rig.advance(6)  # llama.cpp may go on with it
         assert rig.outcomes[-1].usage.output == pytest.approx(seconds_billed * SPEED, abs=2)
 
 
