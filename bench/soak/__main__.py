@@ -5,13 +5,14 @@ import sys
 
 import uvloop
 
-from bench.soak import abuse, fallbacks, growth, maintenance, sick_pods, starved, traffic, upgrade
+from bench.soak import abuse, fallbacks, growth, maintenance, sick_pods, silence, starved, traffic, upgrade
 from bench.soak.checks import Checks
 
 SCENARIOS = {
     "abuse": abuse,
     "growth": growth,
     "sick-pods": sick_pods,
+    "silence": silence,
     "starved": starved,
     "fallbacks": fallbacks,
     "upgrade": upgrade,
