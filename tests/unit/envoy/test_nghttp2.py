@@ -303,3 +303,18 @@ async def test_a_backlog_shows_as_the_time_of_a_round_until_it_is_gone():
         await client.exchange()
         await until_idle()
         assert (len(client.answered), await client.server.measure_wait()) == (8001, 0)
+
+
+async def test_calls_that_keep_up_leave_the_line_once_a_backlog_is_gone():
+    client = Client()
+    streams = [client.call() for _ in range(100)]
+    await client.exchange()
+    for number, stream in enumerate(streams):
+        client.session.send_data(stream, framed(*[b"x" * 400] * (number % 5)))
+    for turn in range(100):
+        client.answered.clear()
+        for stream in streams[turn % 4 :: 4]:
+            client.session.send_data(stream, framed(b"token"))
+        asyncio.get_running_loop().call_soon(client.connection.data_received, client.session.data_to_send())
+        await asyncio.sleep(0)
+    assert [task for _, task in client.answered] == [None] * 25
