@@ -28,7 +28,7 @@ export function requestsPanel(page, view) {
     { title: "Status", cell: (record) => [status(record), aside(errorOf(record))], sortBy: (record) => record.status_code, kind: "text" },
     { title: "Tenant", cell: (record) => record.tenant_name, sortBy: (record) => record.tenant_name, kind: "text" },
     { title: "Model", cell: model, sortBy: (record) => record.model, kind: "text long" },
-    { title: "Path", cell: (record) => [record.url, record.batch && " (batch)"], kind: "text long" },
+    { title: "Path", cell: (record) => [...breakingAtSlashes(record.url), record.batch && " (batch)"], kind: "text long path" },
     { title: "Pod", cell: (record) => podName(record, record.endpoint) || record.pool || "–", kind: "text long id" },
     numberColumn("Input", (record) => record.usage?.input, count),
     numberColumn("Output", (record) => record.usage?.output, count),
@@ -55,6 +55,10 @@ export function status({ outcome, status_code: code, endpoint, wait_reason: wait
   const hadBegun = outcome !== "ok" && code < 400;
   const sequel = outcome === "aborted" ? ", then cut short" : ", then failed";
   return badge(`${code}${hadBegun ? sequel : ""}${outcome === "rejected" ? " refused" : ""}`, TONES[outcome] ?? "warn");
+}
+
+function breakingAtSlashes(path) {
+  return path.split(/(?=\/)/).flatMap((part) => [part, h("wbr", {})]);
 }
 
 function errorOf({ error_type: type, error_code: code, status_code: statusCode }) {
