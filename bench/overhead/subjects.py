@@ -86,7 +86,9 @@ def _start_envoy(
     pid = None
     if name in SETTINGS:
         alias = {"name": ALIAS, "targets": [{"model": MODEL}]}
-        config = {"pools": [{"name": "default", "endpoints": pods}], "models": [alias]}
+        config: dict[str, Any] = {"pools": [{"name": "default", "endpoints": pods}], "models": [alias]}
+        if name != BASELINE:  # or opening thousands of streams on a slow machine ends in refusals
+            config["admission"] = {"maxLagSeconds": 60}
         processor = Sidecar(config | SETTINGS[name], command=command)
         pid = stack.enter_context(closing(processor)).process.pid
     elif name == FLOOR:
