@@ -8,6 +8,7 @@ from extproc.domain.values import Body, OpenState, Outcome, Usage
 from extproc.exchange.billing import Billing
 from extproc.exchange.ending import CLIENT_LEFT, Ending
 from extproc.exchange.final_usage import final_usage
+from extproc.fleet.engines import engine_named
 from extproc.formats.errors import error_type
 
 if TYPE_CHECKING:
@@ -111,6 +112,10 @@ def _final_usage(exchange: "Exchange", ending: Ending) -> Usage | None:
         steps_at_first_token=exchange.steps_at_first_token,
         is_from_provider=exchange.placement.provider is not None,
     )
+    if exchange.parsed.choices_per_prompt > 1 and usage:
+        lease = exchange.placement.lease
+        if lease and engine_named(lease.endpoint.engine).caches_for_own_choices:
+            usage = replace(usage, cached_input=None)
     return exchange.placement.with_true_cached_count(usage)
 
 

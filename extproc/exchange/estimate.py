@@ -196,6 +196,11 @@ class Estimate:
             return usage
         return replace(usage, output=output, source="estimated")
 
+    def with_uncounted_choices(self, usage: Usage, steps: int, longest: int) -> Usage:
+        """Some choice ran at each of its server's steps, and `longest` of them ran as far as they could."""
+        each = min(steps, self._parsed.max_tokens or 0)
+        return self.with_unread_output(usage, max(steps, longest * each))
+
     def learn(self, outcome: Outcome, seconds: float | None) -> None:
         """`seconds` is how long the server had the request, unless some of that was in its queue."""
         usage = outcome.usage

@@ -238,7 +238,9 @@ class Exchange:
             lease = self.placement.lease
             may_heed_priority = lease and engine_named(lease.endpoint.engine).priority_header
             priority = (self.screening.priority or 0) if may_heed_priority else 0
-            self.placement.turn = progress.queue.enter(priority, self.parsed.choices, self.forwarded_at)
+            self.placement.turn = progress.queue.enter(
+                priority, self.parsed.choices, self.forwarded_at, not self.parsed.stream
+            )
         seconds = self.config.requests.first_token_seconds
         if seconds and self.mode is Mode.STEER and self.parsed.stream and self.api.generates_text:
             first_token = Deadline(self.forwarded_at + seconds, FIRST_TOKEN_TIMEOUT)
@@ -287,10 +289,14 @@ class Exchange:
         if self.api.kind == "stored_response" and self.stored_response:
             self.edits = ResponseEdits(self.stored_response.alias)
         edits = None if self.mode is Mode.OBSERVE else self.edits
+        if self.parsed.echoes_prompt and (lease := self.placement.lease):
+            self.parsed.echoes_prompt = not engine_named(lease.endpoint.engine).ignores_echo
         self.response = ResponseTracker(
             self.api, self.parsed, status, headers, edits, keep_bytes, self.estimate, self.clock
         )
         self.placement.progress.note_response(self.clock(), is_work=False)
+        if turn := self.placement.turn:
+            turn.is_unanswered = False
         self._is_storing = self._is_stored
         self._advance(Phase.RESPONDING)
 

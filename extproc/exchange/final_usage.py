@@ -31,6 +31,12 @@ def final_usage(
         return estimate.with_unread_output(usage, timed.output) if usage else timed
     if response and usage and response.parser.error:
         return _with_steps(usage, estimate, response, progress, steps_at_first_token)
+    if response and usage and response.has_uncounted_choices and not ending.is_broken_off:
+        # A grammar can make text take more tokens than a tokenizer would give it.
+        ended_at = response.first_chunk_at
+        steps = (progress.steps_per_second(began_at, ended_at) or 0) * (ended_at - began_at)
+        longest = [*response.parser.finish_reasons.values()].count("length")
+        return estimate.with_uncounted_choices(usage, round(steps), longest)
     # A client can bury a finished reply's counts, under a large field that the server echoes.
     needs_timing = ending.is_broken_off or (usage and response and response.has_hidden_output)
     if not needs_timing or (response and response.is_error):

@@ -12,7 +12,8 @@ from extproc.exchange.headers import content_length
 from extproc.formats.apis import Api
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.errors import error_type
-from extproc.formats.json_decoder import JsonDecoder, ObjectEnd
+from extproc.formats.json_decoder import JsonDecoder
+from extproc.formats.json_depth import ObjectEnd
 from extproc.formats.output_size import OutputSize
 from extproc.formats.prompt_size import SampledField
 from extproc.formats.request import ParsedRequest
@@ -113,6 +114,13 @@ class ResponseTracker:
         return self._output.samples()
 
     @property
+    def has_uncounted_choices(self) -> bool:
+        """Whether it is a whole reply whose counts leave some out, as llama.cpp's do."""
+        return (
+            self._parsed.choices > 1 and not self.is_event_stream and "output" in self.parser.partial_counts()
+        )
+
+    @property
     def has_all_choices(self) -> bool:
         return len(self.parser.finish_reasons) >= self._parsed.choices
 
@@ -124,7 +132,8 @@ class ResponseTracker:
     @property
     def has_hidden_output(self) -> bool:
         """Whether it may be hiding reasoning or text, and has given no count that includes that."""
-        return self._parsed.hides_output and "output" not in self.parser.counts()
+        is_oversize = self._decoder is not None and self._decoder.problem == "oversize"
+        return (self._parsed.hides_output or is_oversize) and "output" not in self.parser.counts()
 
     def seconds_of_hidden_output(self, began_at: float) -> float:
         """How long a stream with hidden output took to get to its text."""

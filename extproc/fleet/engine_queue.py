@@ -16,6 +16,7 @@ class Turn:
     priority: int
     choices: int  # each of which the engine counts as a request
     began_at: float  # when it was sent, or else last seen to wait
+    is_unanswered: bool = False  # it is unstreamed and has no reply yet, so its engine is not done with it
     is_waiting: bool = False  # at the latest reading
     has_begun: bool = False
     is_over: bool = False
@@ -33,8 +34,8 @@ class EngineQueue:
         """How many more requests the engine counts than we sent."""
         return sum(turn.choices - 1 for turn in self._turns)
 
-    def enter(self, priority: int, choices: int, now: float) -> Turn:
-        turn = Turn(priority, choices, now)
+    def enter(self, priority: int, choices: int, now: float, is_unstreamed: bool = False) -> Turn:
+        turn = Turn(priority, choices, now, is_unstreamed)
         if now - self._read_at < _MAX_READING_AGE_SECONDS:  # only a reading sweeps the list
             self._turns.append(turn)
         return turn
@@ -47,7 +48,13 @@ class EngineQueue:
         share = min(1, ours / (waiting + (running or 0))) if waiting else 0
         count = round(waiting * share)
         unsure = [turn for turn in reversed(self._turns) if not turn.has_begun and turn.began_at < read_at]
-        behind = set(_first(count, _overtaken_first(unsure)))
+        likeliest_first = _overtaken_first(unsure)
+        behind = set(_first(count, likeliest_first))
+        if waiting and running is not None:
+            # A full engine may not list a request yet, as when llama.cpp has no thread free to read it.
+            ahead = [turn for turn in likeliest_first if turn.is_unanswered and turn not in behind]
+            begun = sum(turn.has_begun and turn.is_unanswered for turn in self._turns)
+            behind.update(ahead[: max(0, round(begun + len(ahead) - running))])
         for turn in unsure:
             turn.is_waiting = turn in behind
             turn.has_begun = not turn.is_waiting and read_at - turn.began_at >= _SECONDS_TO_BE_SURE

@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
+from extproc.formats.json_depth import PassingCounts
 from extproc.formats.jsonbytes import InvalidJson, decode
 from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
@@ -18,28 +19,8 @@ from extproc.formats.response_parser import ResponseParser
 MAX_WHOLE_BYTES = 4 * 1024 * 1024
 END_BYTES = 16 * 1024
 
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _AFTER_ARRAY = re.compile(rb'\]\s*,(?=\s*")')
 _ARRAY_START = re.compile(rb"\s*\[")
-_COUNTS = re.compile(rb'"(usage|timings)"\s*:\s*\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
-
-
-class ObjectEnd:
-    """Finds the end of a JSON object that arrives in chunks, by counting the braces outside its strings."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._open_escape = b""
-
-    def is_reached_by(self, chunk: bytes) -> bool:
-        unescaped = _ESCAPE.sub(b"", self._open_escape + chunk)
-        self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
-        pieces = unescaped.split(b'"')
-        outside_strings = b"".join(pieces[self._in_string :: 2])
-        self._in_string ^= len(pieces) % 2 == 0
-        self._depth += outside_strings.count(b"{") - outside_strings.count(b"}")
-        return self._depth <= 0
 
 
 class JsonDecoder(BodyDecoder):
@@ -52,21 +33,20 @@ class JsonDecoder(BodyDecoder):
         self._find_text = dialect.whole_text.findall
         self._editing = bool(edits.alias)
         self._kept = bytearray()
-        self._oversize = False
+        self._oversize: PassingCounts | None = None  # once the body is too large to keep
         self._generates_text = dialect.generates_text
-        # By name, the members with counts that an oversize body has had. None stands for several that differ.
-        self._passed_counts: dict[bytes, bytes | None] = {}
 
     def feed(self, chunk: bytes) -> bytes:
         self._kept += chunk
         released = b""
         if self._oversize or len(self._kept) > MAX_WHOLE_BYTES:
-            self._note_passing_counts()
             released = bytes(self._kept[:-END_BYTES])
             del self._kept[:-END_BYTES]
             self._measure(released)
-            if not self._oversize:
-                self._oversize = True
+            is_start = self._oversize is None
+            self._oversize = self._oversize or PassingCounts(depth=1)
+            self._oversize.feed(released)
+            if is_start:
                 released = self._read_start(released)
         return released if self._editing else chunk
 
@@ -76,7 +56,8 @@ class JsonDecoder(BodyDecoder):
         parser = self.parser
         edited = self._read_end(kept) if self._oversize else self._read(kept)
         if self._oversize:
-            self._read_passed_counts()
+            self._oversize.feed(kept, end=True)
+            self._read_passed_counts(self._oversize)
         if edited is None or (self._oversize and not parser.usage_reports):
             self.problem = self.problem or ("oversize" if self._oversize else "invalid_json")
         parser.note_whole_body()
@@ -94,19 +75,12 @@ class JsonDecoder(BodyDecoder):
         if self._generates_text:
             self._output.add(self._find_text(data))
 
-    def _note_passing_counts(self) -> None:
-        for match in _COUNTS.finditer(self._kept):
-            name = bytes(match[1])
-            member = bytes(match[0])
-            if self._passed_counts.setdefault(name, member) != member:
-                self._passed_counts[name] = None  # one may be the client's own, which a reply can echo
-
-    def _read_passed_counts(self) -> None:
+    def _read_passed_counts(self, passed: PassingCounts) -> None:
         parser = self.parser
         if not parser.usage_reports:
-            self._read(b"{%s}" % b",".join(filter(None, self._passed_counts.values())))
+            self._read(passed.as_object())
         # llama.cpp counts only the first choice, and we have not seen how the others ended.
-        if b"timings" in self._passed_counts and parser.prompts * parser.choices_per_prompt > 1:
+        if b"timings" in passed.members and parser.prompts * parser.choices_per_prompt > 1:
             parser.note_missed("input", "output")
 
     def _read(self, document: bytes) -> bytes | None:

@@ -59,6 +59,7 @@ _BASE64_RUN = re.compile(rb"(?:[\w+/-]|\\[/n]){32}")
 # So is any `input`: on Responses and embeddings, a client can have its reply and leave before the counts.
 _MAX_SEARCHED_BYTES = 48 * 1024
 _find_escaped_letter = re.compile(rb"\\u00[5-7]").search  # no encoder writes one, but it can hide a key
+_ANY_ROLE_KEY = re.compile(rb'"(?:r|\\u0072)(?:o|\\u006[fF])(?:l|\\u006[cC])(?:e|\\u0065)"')
 _MAX_ITEMS_WALKED = 20_000
 _MIN_WINDOWS = 4
 
@@ -166,7 +167,9 @@ def measure_prompt(found: Mapping[str, Raw], templated: bool) -> PromptSize:
                 media_items += len(removed[1]) * repeats
                 media_parts += removed[1]
             counts = sample.count_without(_SCAFFOLDING)
-            messages += sample.pieces.count(b"role") * sample.scale
+            is_escaped = b"\\u00" in sample.encoded and _find_escaped_letter(sample.encoded)
+            roles = len(_ANY_ROLE_KEY.findall(sample.encoded)) if is_escaped else sample.pieces.count(b"role")
+            messages += roles * sample.scale
             if _LIST_OF_STRINGS.match(value):  # each of them is one token at the least, as a line is
                 counts[_LINE_BREAKS] += (
                     sample.pieces.count(b",") + sample.pieces.count(b", ")

@@ -12,8 +12,16 @@ from extproc.formats.jsonbytes import InvalidJson, text
 MAX_TOKENS = 10**9
 MAX_CHOICES = 1024
 MAX_LISTED_REPLIES = 4096
-# How llama.cpp's error begins when it cannot parse what the model has written, which it may quote in full.
-_ERRORS_AFTER_GENERATING = ("Failed to parse input at pos", "The model produced output")
+# How errors begin that a client can provoke once the work is done.
+_ERRORS_AFTER_GENERATING = (
+    # llama.cpp cannot parse what the model has written, which it may quote in full.
+    "Failed to parse input at pos",
+    "The model produced output",
+    # vLLM cannot encode its reply, which echoes a lone surrogate.
+    "'utf-8' codec can't encode",
+)
+# llama.cpp checks each of a request's prompts only when its turn comes, after those before it have run.
+_LATE_PROMPT_ERRORS = ("exceed_context_size_error", "Prompt contains invalid tokens")
 
 # A usage object's valid counts, under our own names.
 TokenCounts = dict[str, int]
@@ -139,12 +147,17 @@ class ResponseParser(ABC):
             self.finish_reasons[choice] = reason
             self.saw_finish_reason = True
 
+    def comes_after_work(self, error_type: str, message: str) -> bool:
+        is_late = self.prompts > 1 and (error_type in _LATE_PROMPT_ERRORS or message in _LATE_PROMPT_ERRORS)
+        return is_late or message.startswith(_ERRORS_AFTER_GENERATING)
+
     def note_error(self, error: object) -> None:
         """Keeps the type and code. The message may quote the prompt."""
         details = error if isinstance(error, dict) else {}
-        self.failed_after_generating |= text(details.get("message")).startswith(_ERRORS_AFTER_GENERATING)
+        message = text(details.get("message"))
         code = details.get("code")
         kind = text(details.get("type"), 64)
+        self.failed_after_generating |= self.comes_after_work(kind, message)
         self.error = (kind or "error", text(str(code) if isinstance(code, int) else code, 64) or kind)
 
 

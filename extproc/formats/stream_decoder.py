@@ -6,12 +6,14 @@ that have one are decoded.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from extproc.domain.values import Refusal
 from extproc.formats import sse
 from extproc.formats.body_decoder import BodyDecoder, ResponseEdits
 from extproc.formats.dialect import Dialect
+from extproc.formats.json_depth import PassingCounts
 from extproc.formats.jsonbytes import InvalidJson, remove_members
 from extproc.formats.output_size import OutputSize
 from extproc.formats.response_parser import ResponseParser
@@ -32,6 +34,7 @@ _SPLIT_AT_RUNNING = {
     name: re.compile(rb'(,"%s":%s)(?=\}\n\n)' % (name.encode(), COUNTS_OBJECT)).split
     for name in ("usage", "timings")
 }
+_find_nonzero = re.compile(rb"[1-9]").search
 _find_choice_index = re.compile(rb'"index":(\d{1,3})[,}]').search
 
 
@@ -62,6 +65,7 @@ class StreamDecoder(BodyDecoder):
         self._template: _AliasTemplate | None = None
         self._token_event: TokenEvent | None = None  # None too while the framer holds a part of an event
         self._unlike_chunks = 0  # that were skimmed since `feed_token` last took one
+        self._oversize: PassingCounts | None = None  # while an event that is too large to keep passes
         self._inside_event = False  # the client has the start of an event and not its end
 
     @property
@@ -93,11 +97,12 @@ class StreamDecoder(BodyDecoder):
 
     def feed(self, chunk: bytes) -> bytes:
         whole = self._framer.feed(chunk)
-        edited = self._read(whole) if whole else b""
+        edited = (self._read_past_oversize(whole) if self._oversize else self._read(whole)) if whole else b""
         if whole is not chunk:
             self._token_event = None
             if spilled := self._framer.spill():
                 self.problem = "oversize"
+                self._scan_oversize(spilled, end=False)
                 edited += spilled
         return edited if self._editing else chunk
 
@@ -132,6 +137,25 @@ class StreamDecoder(BodyDecoder):
                 edited = whole
         self.parser.has_uncounted_text = self._output.pieces > self._counted_output
         return edited
+
+    def _scan_oversize(self, part: bytes, end: bool) -> None:
+        """A Response's last event has its counts, and echoes fields that a client can make any size."""
+        passing = self._oversize or PassingCounts(depth=2)
+        self._oversize = None if end else passing
+        if self.parser.envelope:
+            passing.feed(part, end)
+            if _find_nonzero(counts := passing.as_object()):  # some servers begin with zeros
+                passing.members.clear()
+                with suppress(InvalidJson):
+                    self._parse(counts)
+                self.parser.has_uncounted_text = self._output.pieces > self._counted_output
+
+    def _read_past_oversize(self, whole: bytes) -> bytes:
+        """It begins with the end of that event, which may be anywhere in a client's own text."""
+        last_part = b"" if whole.startswith((b"\r", b"\n")) else next(sse.split_events(whole))
+        self._scan_oversize(last_part, end=True)
+        rest = whole[len(last_part) :]
+        return last_part + self._read(rest) if rest else whole
 
     def _skim(self, events: bytes) -> bytes | None:
         """Measures and edits events without decoding them. None if one of them has to be decoded."""
@@ -175,7 +199,9 @@ class StreamDecoder(BodyDecoder):
     def _read_event(self, event: bytes) -> bytes:
         if self.parser.saw_last_event:
             return event
-        self._output.add(self._find_text(event))
+        # A whole Response has no new text, but echoes the client's.
+        if not (self.parser.envelope == "response" and b'"response":' in event):
+            self._output.add(self._find_text(event))
         data = edited = sse.event_data(event)
         try:
             if (not self._has_events or self._is_marked(event)) and self._holds_json(event, data):

@@ -60,10 +60,11 @@ def check(capture, reply, line, received):
         assert line["usage"]["input"] >= expected["input_tokens"]
         assert line["usage"]["output"] >= capture.server_counters["llamacpp:tokens_predicted_total"]
     elif expected["usage_reported"]:
+        has_choices = "-n2" in capture.case  # the pod passes for vLLM, whose cached count is then not taken
         assert line["usage"] == {
             "input": expected["input_tokens"],
             "output": expected["output_tokens"] or 0,
-            "cached_input": expected["cached_input_tokens"],
+            "cached_input": None if has_choices else expected["cached_input_tokens"],
             "reasoning": expected["reasoning_tokens"],
             "source": "reported",
         }

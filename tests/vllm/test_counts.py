@@ -1,10 +1,12 @@
 """Our counts against vLLM's own, on every API, with keys, prices and limits on."""
 
 import json
+from uuid import uuid4
 
 import pytest
 
-from testkit.billing import CONSONANTS, STORY, BillingGateway, is_close, messages
+from testkit.billing import CONSONANTS, PAYER, STORY, BillingGateway, is_close, messages
+from testkit.tenants import signed
 from testkit.waiting import wait_for
 
 TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
@@ -91,6 +93,34 @@ def test_several_choices_pay_for_their_prompt_once(gateway, used):
     reply = gateway.post(CHAT, request_for(CHAT, 8) | {"n": 3, "temperature": 1, "stream": True})
     prompts, output = used()
     assert gateway.usage_of(reply) == (prompts // 3, output, "reported")
+
+
+def test_several_choices_do_not_make_a_new_prompt_cached(gateway):
+    body = request_for(CHAT, 2, f"{uuid4()} {STORY * 10}") | {"n": 2, "temperature": 1}
+    reply = gateway.post(CHAT, body)
+    assert not gateway.settled(reply)["usage"]["cached_input"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
+def test_a_response_that_echoes_megabytes_and_false_counts_is_billed_its_own(gateway, used, stream):
+    false = {"usage": {"input_tokens": 1, "output_tokens": 1}, "x": {"timings": {}}, "timings": {"a": "{"}}
+    tool = {"type": "function", "name": "f", "description": "{", "parameters": false | {"b": "{"}}
+    echoed = {"tool_choice": "none", "tools": [tool], "user": "}" + "x" * 9 * 2**20}
+    reply = gateway.post(RESPONSES, request_for(RESPONSES, 8) | echoed | {"stream": stream})
+    assert gateway.usage_of(reply) == (*used(), "reported")
+
+
+def test_a_response_that_vllm_cannot_encode_is_not_free(gateway, used):
+    body = json.dumps(request_for(RESPONSES, 8) | {"model": gateway.model, "user": "\ud800"})
+    headers = signed(PAYER) | {"content-type": "application/json"}
+    reply = gateway.http.post(RESPONSES, content=body, headers=headers, timeout=300)
+    prompt, output, source = gateway.usage_of(reply)
+    assert (reply.status_code, is_close(prompt, used()[0]), output > 0, source) == (
+        400,
+        True,
+        True,
+        "estimated",
+    )
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])

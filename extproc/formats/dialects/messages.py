@@ -22,6 +22,7 @@ _USAGE: CountPaths = {
     "cached_input": ("cache_read_input_tokens",),
     "cache_creation": ("cache_creation_input_tokens",),
 }
+_JSON_ERROR = re.compile(r"[A-Z][\w ',:\\]+: line \d+ column \d+ \(char \d+\)")  # Python's own
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large"}
 
 
@@ -66,6 +67,10 @@ class MessagesParser(ResponseParser):
             self.usage_reports += 1
             self._latest.update(counts)
         return False
+
+    def comes_after_work(self, error_type: str, message: str) -> bool:
+        """vLLM decodes a tool call that the model wrote, and fails if `max_tokens` has cut it short."""
+        return bool(_JSON_ERROR.fullmatch(message)) or super().comes_after_work(error_type, message)
 
     def counts(self) -> TokenCounts:
         counts = dict(self._latest)

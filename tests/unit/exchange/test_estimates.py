@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from extproc.formats.json_depth import MAX_KEYS
 from testkit.chat import ENFORCING, JSON, KEY, PROMPT_ESTIMATE, chat, encode, length_of, token, tokens_of
 from testkit.stream import POD, running
 from testkit.tenants import signed, tenant
@@ -390,11 +391,12 @@ async def test_leaving_before_the_end_of_a_body_pays_for_the_pods_own_steps():
         assert await leave(rig, envoy) == estimated(1200)
 
 
+@pytest.mark.parametrize("fields", [{}, {"include_reasoning": False}], ids=["text", "hidden reasoning"])
 @pytest.mark.parametrize("stream", [False, True], ids=["unstreamed", "streamed"])
-async def test_hidden_reasoning_is_billed_when_an_echo_buries_the_counts(stream):
-    echoed = {"tools": [{"parameters": {"usage": {}}}], "user": "u" * 9 * 2**20}
-    whole = {"tools": echoed["tools"], **response("resp_1", 10), "user": echoed["user"]}
-    body = {"model": "llama", "input": "Hi", "stream": stream, "include_reasoning": False, **echoed}
+async def test_output_is_billed_by_time_when_an_echo_buries_the_counts(stream, fields):
+    echoed = {"metadata": [{"usage": {}}] * MAX_KEYS, "user": "u" * 9 * 2**20}
+    whole = {"metadata": echoed["metadata"], **response("resp_1", 10), "user": echoed["user"]}
+    body = {"model": "llama", "input": "Hi", "stream": stream, **fields, **echoed}
     last = b"data: %s\n\n" % encode({"type": "response.completed", "response": whole})
     async with running(ENFORCING) as rig:
         await teach_speed(rig)

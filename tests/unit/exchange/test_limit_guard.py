@@ -401,6 +401,18 @@ async def test_a_request_with_some_of_its_choices_in_the_engines_queue_is_runnin
         assert error_of(envoy.client) == (429, "limit_overrun")
 
 
+async def test_a_request_that_a_full_engine_does_not_list_yet_is_waiting_too():
+    async with running(limited()) as rig:
+        rig.read_queue(POD, waiting=0, running=0)
+        clients = await burst(rig, chat(), 6)
+        for _ in range(10):
+            await work(rig, 1)
+            rig.read_queue(POD, waiting=3, running=2)
+        for envoy in clients:
+            await envoy.hang_up()
+        assert [round(each.usage.output / SPEED) for each in rig.outcomes] == [10, 10, 0, 0, 0, 0]
+
+
 async def test_a_queue_that_shows_one_reading_late_is_still_free():
     async with running(limited()) as rig:
         rig.read_queue(POD, waiting=0, running=0)
