@@ -60,7 +60,8 @@ def check(capture, reply, line, received):
         assert line["usage"]["input"] >= expected["input_tokens"]
         assert line["usage"]["output"] >= capture.server_counters["llamacpp:tokens_predicted_total"]
     elif expected["usage_reported"]:
-        has_choices = "-n2" in capture.case  # the pod passes for vLLM, whose cached count is then not taken
+        # The pod passes for vLLM, whose cached count is not taken with several choices.
+        has_choices = json.loads(capture.request_body).get("n", 1) > 1
         assert line["usage"] == {
             "input": expected["input_tokens"],
             "output": expected["output_tokens"] or 0,
