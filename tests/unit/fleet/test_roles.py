@@ -84,8 +84,9 @@ async def test_listed_prefillers_join_their_pool_and_one_in_both_lists_only_pref
     ],
 )
 def test_doctor_finds_a_pool_that_cannot_split(decoder, prefillers, words):
-    [pool] = config_with(selector="a=b", prefill={}).pools
-    installation = Installation({}, pods={pool: [decoder]}, prefillers={pool: prefillers})
+    config = config_with(selector="a=b", prefill={})
+    [pool] = config.pools
+    installation = Installation({}, config, pods={pool: [decoder]}, prefillers={pool: prefillers})
     findings = list(check_prefillers(installation))
     assert len(findings) == len(words)
     assert all(word in str(finding) for word, finding in zip(words, findings, strict=True))
