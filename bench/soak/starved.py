@@ -1,4 +1,4 @@
-"""A thousand streams for a sidecar that runs for 10 ms in every 100, as under a CPU limit of 100m."""
+"""Too many streams for a sidecar that runs for 10 ms in every 100, as under a CPU limit of 100m."""
 
 import asyncio
 import json
@@ -23,8 +23,10 @@ from testkit.product import Envoy, Sidecar, chat
 from testkit.tenants import signed, tenant
 from testkit.waiting import wait_for
 
-STREAMS = 1000
-STREAMS_PER_SECOND = 25
+FIRST_RATE = 15  # streams a second
+RISE_PER_SECOND = 1
+LONGEST_RISE_SECONDS = 120
+OVERLOAD_SECONDS = 30
 TOKENS = 600
 TOKEN_GAP_MS = 50
 RUNNING_SECONDS = 0.01
@@ -59,7 +61,6 @@ def throttled(sidecar: Sidecar) -> Iterator[None]:
 
 
 async def ask(http: aiohttp.ClientSession, number: int) -> Result:
-    await asyncio.sleep(number / STREAMS_PER_SECOND)
     name = "high" if number % 10 == 0 else "low"
     body = chat(f"{TOKENS} tokens, {TOKEN_GAP_MS} ms apart", pods.MODEL, stream=True)
     sent_at = time.monotonic()
@@ -76,6 +77,32 @@ async def ask(http: aiohttp.ClientSession, number: int) -> Result:
     return Result(name, "refused" if is_shaped else f"status {reply.status}", seconds)
 
 
+async def overload(http: aiohttp.ClientSession) -> list[Result]:
+    """Opens streams ever faster until one is refused, so that any machine is overloaded, then keeps that rate."""
+    streams: list[asyncio.Task[Result]] = []
+    has_refused = asyncio.Event()
+
+    def note_refusal(stream: asyncio.Task[Result]) -> None:
+        if stream.result().kind == "refused":
+            has_refused.set()
+
+    async def open_for_a_second(rate: int) -> None:
+        for _ in range(rate):
+            streams.append(asyncio.create_task(ask(http, len(streams))))
+            streams[-1].add_done_callback(note_refusal)
+            await asyncio.sleep(1 / rate)
+
+    for second in range(LONGEST_RISE_SECONDS):
+        rate = FIRST_RATE + second * RISE_PER_SECOND
+        await open_for_a_second(rate)
+        if has_refused.is_set():
+            break
+    print(f"The rate rose to {rate} streams a second", flush=True)
+    for _ in range(OVERLOAD_SECONDS):
+        await open_for_a_second(rate)
+    return await asyncio.gather(*streams)
+
+
 async def run(checks: Checks) -> None:
     port = split_address(free_address())[1]
     addresses = pods.addresses(2, port)
@@ -90,7 +117,7 @@ async def run(checks: Checks) -> None:
         envoy = stack.enter_context(closing(Envoy([sidecar], {"default": addresses})))
         async with aiohttp.ClientSession(envoy.url, connector=aiohttp.TCPConnector(limit=0)) as http:
             with throttled(sidecar):
-                results = await asyncio.gather(*(ask(http, number) for number in range(STREAMS)))
+                results = await overload(http)
             await asyncio.sleep(1)
             afterwards = await http.post(
                 "/v1/chat/completions", json=chat(model=pods.MODEL), headers=signed("low")
@@ -104,6 +131,7 @@ def check(checks: Checks, sidecar: Sidecar, results: list[Result]) -> None:
     checks.expect(
         kinds.keys() <= {"whole", "refused"}, f"each stream was whole or cleanly refused: {dict(kinds)}"
     )
+    checks.expect(kinds["refused"] > 0, "the load was enough to be refused")
     slowest = max(result.seconds_to_headers for result in results)
     checks.expect(
         slowest < 2 * QUICK_SECONDS, f"no request waited over {slowest:.1f} s for its answer to begin"
