@@ -78,7 +78,7 @@ async def ask(http: aiohttp.ClientSession, number: int) -> Result:
 
 
 async def overload(http: aiohttp.ClientSession) -> list[Result]:
-    """Opens streams ever faster until one is refused, so that any machine is overloaded, then keeps that rate."""
+    """Opens streams ever faster until one is refused, then keeps that rate. Machines differ in speed."""
     streams: list[asyncio.Task[Result]] = []
     has_refused = asyncio.Event()
 
