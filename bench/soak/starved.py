@@ -80,22 +80,16 @@ async def ask(http: aiohttp.ClientSession, number: int) -> Result:
 async def overload(http: aiohttp.ClientSession) -> list[Result]:
     """Opens streams ever faster until one is refused, then keeps that rate. Machines differ in speed."""
     streams: list[asyncio.Task[Result]] = []
-    has_refused = asyncio.Event()
-
-    def note_refusal(stream: asyncio.Task[Result]) -> None:
-        if stream.result().kind == "refused":
-            has_refused.set()
 
     async def open_for_a_second(rate: int) -> None:
         for _ in range(rate):
             streams.append(asyncio.create_task(ask(http, len(streams))))
-            streams[-1].add_done_callback(note_refusal)
             await asyncio.sleep(1 / rate)
 
     for second in range(LONGEST_RISE_SECONDS):
         rate = FIRST_RATE + second * RISE_PER_SECOND
         await open_for_a_second(rate)
-        if has_refused.is_set():
+        if any(stream.done() and stream.result().kind == "refused" for stream in streams):
             break
     print(f"The rate rose to {rate} streams a second", flush=True)
     for _ in range(OVERLOAD_SECONDS):
